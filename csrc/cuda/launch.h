@@ -1,0 +1,128 @@
+// The two launch shapes of every CUDA kernel. A row is run by a team of 1 to 256 threads, a power
+// of two, so a block holds many short rows or one long one. `Stream` must be declared first: the
+// real one is in kernels.cu, and the tests have one that runs these kernels on the host.
+#pragma once
+
+#undef NDEBUG  // a bad id must trip its assert in every build
+#include <cassert>
+
+#include "cuda/lanes.h"
+#include "ops/callers.h"
+
+namespace groupdis {
+
+constexpr int kBlock = 256, kWarp = 32;
+
+// The sum over a team, in a fixed order. Every member of the team must call it.
+template <class A>
+__device__ __forceinline__ A team_sum(A value, int team) {
+  const int in_warp = team < kWarp ? team : kWarp;
+  const unsigned members = (~0u >> (kWarp - in_warp)) << (threadIdx.x % kWarp & -in_warp);
+  for (int distance = in_warp / 2; distance > 0; distance /= 2) {
+    value += __shfl_xor_sync(members, value, distance);
+  }
+  if (team <= kWarp) return value;
+  // A team of several warps is a whole block, so all of the block reaches these barriers.
+  __shared__ A warp_sums[kBlock / kWarp];
+  __syncthreads();  // the previous sum has been read
+  if (threadIdx.x % kWarp == 0) warp_sums[threadIdx.x / kWarp] = value;
+  __syncthreads();  // this one has been written
+  value = 0;
+  for (int warp = 0; warp < team / kWarp; ++warp) value += warp_sums[warp];
+  return value;
+}
+
+template <class A>
+struct CudaRow {
+  using Value = A;
+  int64_t index;
+  int first, step, team;
+
+  template <class Body>
+  GD_FN void each(int64_t width, const Body& body) const {
+    for (int64_t column = first; column < width; column += step) body(Lane<A>{column});
+  }
+
+  template <class Body>
+  GD_FN A sum(int64_t width, const Body& body) const {
+    A total = 0;
+    each(width, [&](Lane<A> at) { total += body(at); });
+#if defined(__CUDA_ARCH__) || !defined(__CUDACC__)
+    total = team_sum(total, team);
+#endif
+    return total;
+  }
+
+  GD_FN bool leads() const { return first == 0; }
+};
+
+// Blocks along y share the columns of the same rows.
+template <class A, class Kernel>
+__global__ void __launch_bounds__(kBlock, 2) run_rows(Kernel kernel, int64_t rows, int team_bits) {
+  const int team = 1 << team_bits;
+  const int64_t row = int64_t{blockIdx.x} * (blockDim.x >> team_bits) + (threadIdx.x >> team_bits);
+  const int first = blockIdx.y * team + (threadIdx.x & (team - 1));
+  if (row < rows) kernel(CudaRow<A>{row, first, int(gridDim.y) * team, team});
+}
+
+struct CheckIds {
+  const int64_t* ids;
+  int64_t limit;
+  Caller caller;
+
+  template <class Row>
+  GD_FN void operator()(const Row& row) const {
+    const bool inside = uint64_t(ids[row.index]) < uint64_t(limit);
+#define GD_ASSERT_INSIDE(name, text) assert((inside || caller != Caller::name) && text);
+    GD_CALLERS(GD_ASSERT_INSIDE)
+#undef GD_ASSERT_INSIDE
+  }
+};
+
+class Launcher {
+ public:
+  static constexpr bool kOnHost = false;
+
+  explicit Launcher(const torch::stable::Tensor& tensor) : stream_(tensor) {}
+
+  // Runs rows [0, rows), each of about `width` columns. Few long rows are split across blocks.
+  template <class A, class Kernel>
+  void map(int64_t rows, int64_t width, int64_t, const Kernel& kernel) const {
+    constexpr int64_t kBlocksToFillDevice = 1024;
+    if (rows == 0) return;
+    const int bits = team_bits(width);
+    const int64_t splits = lesser(ceil_div(width, kBlock), ceil_div(kBlocksToFillDevice, rows));
+    launch<A>(rows, bits, kBlock, greater(splits, 1), kernel);
+  }
+
+  // The same for a kernel that calls row.sum, whose rows stay within one block.
+  template <class A, class Kernel>
+  void reduce(int64_t rows, int64_t width, int64_t, const Kernel& kernel) const {
+    if (rows == 0) return;
+    const int bits = team_bits(width);
+    launch<A>(rows, bits, 1 << bits > kWarp ? 1 << bits : kBlock, 1, kernel);
+  }
+
+  // A failed assert ends the CUDA context, so the kernels queued behind it never see the bad id.
+  void check_ids(const int64_t* ids, int64_t count, int64_t limit, Caller caller) const {
+    map<float>(count, 1, 1, CheckIds{ids, limit, caller});
+  }
+
+ private:
+  static int team_bits(int64_t width) {
+    int bits = 0;
+    while (1 << bits < lesser(width, kBlock)) ++bits;
+    return bits;
+  }
+
+  template <class A, class Kernel>
+  void launch(int64_t rows, int bits, int threads, int64_t splits, const Kernel& kernel) const {
+    const int64_t blocks = ceil_div(rows, threads >> bits);
+    STD_TORCH_CHECK(blocks <= INT32_MAX, "groupdis: ", rows, " rows are too many for one launch");
+    stream_.launch(run_rows<A, Kernel>, dim3(blocks, splits), threads, kernel, rows, bits);
+  }
+
+  Stream stream_;
+};
+
+}  // namespace groupdis

@@ -1,0 +1,130 @@
+// exp, log and sine without branches or table look-ups, so that they run across SIMD lanes.
+// Each is a range reduction and a Taylor series cut off below the type's rounding error.
+#pragma once
+
+#include "math/core.h"
+
+namespace groupdis {
+
+template <class S>
+struct Format;
+
+template <>
+struct Format<float> {
+  using Word = uint32_t;
+  static constexpr int kMantissa = 23, kBias = 127, kExpTerms = 7, kAtanhTerms = 6;
+  static constexpr float kExpMin = -104.5f, kExpMax = 89.f, kLowest = -3e38f;
+  static constexpr float kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
+};
+
+template <>
+struct Format<double> {
+  using Word = uint64_t;
+  static constexpr int kMantissa = 52, kBias = 1023, kExpTerms = 13, kAtanhTerms = 16;
+  static constexpr double kExpMin = -746., kExpMax = 710., kLowest = -1e308;
+  static constexpr double kLn2High = 0.693145751953125, kLn2Low = 1.42860682030941723212e-6;
+};
+
+// These three return NaN when x is NaN.
+template <class V>
+GD_FN V at_least(V x, V bound) {
+  return bound > x ? bound : x;
+}
+
+template <class V>
+GD_FN V at_most(V x, V bound) {
+  return bound < x ? bound : x;
+}
+
+template <class V>
+GD_FN V magnitude(V x) {
+  using Word = typename Format<Element<V>>::Word;
+  return reinterpret<V>(reinterpret<Bits<V>>(x) & (~Word{0} >> 1));
+}
+
+template <int N>
+inline constexpr double kFactorial = N * kFactorial<N - 1>;
+template <>
+inline constexpr double kFactorial<0> = 1;
+
+// The sum of x^j / (First + j * Step)! up to the term with Last!.
+template <int First, int Step, int Last, class V>
+GD_FN V factorial_series(V x) {
+  constexpr Element<V> coefficient = 1 / kFactorial<First>;
+  if constexpr (First >= Last) {
+    return splat<V>(coefficient);
+  } else {
+    return coefficient + x * factorial_series<First + Step, Step, Last>(x);
+  }
+}
+
+// The sum of 2 x^(j - First) / (2 j + 1) for j from First to Last.
+template <int First, int Last, class V>
+GD_FN V atanh_series(V x) {
+  constexpr Element<V> coefficient = 2.0 / (2 * First + 1);
+  if constexpr (First == Last) {
+    return splat<V>(coefficient);
+  } else {
+    return coefficient + x * atanh_series<First + 1, Last>(x);
+  }
+}
+
+// log((1 + s) / (1 - s)) for |s| <= 1/3.
+template <class V>
+GD_FN V twice_atanh(V s) {
+  return s * atanh_series<0, Format<Element<V>>::kAtanhTerms>(s * s);
+}
+
+// Adding this rounds a small number to an integer, which lands in the low mantissa bits.
+template <class S>
+inline constexpr S kRounder = S(3) * (typename Format<S>::Word{1} << (Format<S>::kMantissa - 1));
+
+template <class V>
+GD_FN V exponential(V x) {
+  using S = Element<V>;
+  using F = Format<S>;
+  x = at_most(at_least(x, splat<V>(F::kExpMin)), splat<V>(F::kExpMax));
+  const V rounded = x * S(1.4426950408889634) + kRounder<S>;
+  const V n = rounded - kRounder<S>;
+  const V rest = x - n * F::kLn2High - n * F::kLn2Low;
+  // 2^n is applied as two factors, so that results underflow gradually and overflow to infinity.
+  const Bits<V> both =
+      reinterpret<Bits<V>>(rounded) - (reinterpret<typename F::Word>(kRounder<S>) - 2 * F::kBias);
+  const Bits<V> half = both >> 1;
+  return factorial_series<0, 1, F::kExpTerms>(rest) * reinterpret<V>(half << F::kMantissa) *
+         reinterpret<V>((both - half) << F::kMantissa);
+}
+
+// log(1 + x) for x in [0, 1].
+template <class V>
+GD_FN V log_one_plus(V x) {
+  return twice_atanh(x / (x + 2));
+}
+
+// log(x) for x that is positive, finite and not subnormal; anything not finite gives NaN.
+template <class V>
+GD_FN V logarithm(V x) {
+  using S = Element<V>;
+  using F = Format<S>;
+  using Word = typename F::Word;
+  // x = m * 2^n with m in [sqrt(1/2), sqrt(2)).
+  const Word low = reinterpret<Word>(S(0.7071067811865476));
+  const Bits<V> shifted = reinterpret<Bits<V>>(x) + (reinterpret<Word>(S(1)) - low);
+  const V m = reinterpret<V>((shifted & ((Word{1} << F::kMantissa) - 1)) + low);
+  const V n = reinterpret<V>((shifted >> F::kMantissa) + reinterpret<Word>(kRounder<S>)) -
+              (kRounder<S> + F::kBias);
+  return n * S(0.6931471805599453) + twice_atanh((m - 1) / (m + 1)) + (x - x);
+}
+
+// sin(x) and cos(x) for |x| <= pi/2, to float accuracy.
+template <class V>
+GD_FN V sine(V x) {
+  return x * factorial_series<1, 2, 11>(-x * x);
+}
+
+template <class V>
+GD_FN V cosine(V x) {
+  return factorial_series<0, 2, 12>(-x * x);
+}
+
+}  // namespace groupdis

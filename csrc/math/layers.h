@@ -1,0 +1,113 @@
+// What follows a matrix product or a convolution: bias, leaky ReLU and dropout, in one pass each
+// way.
+#pragma once
+
+#include "math/random.h"
+
+namespace groupdis {
+
+template <class A>
+struct Activation {
+  A slope;    // for negative inputs: 0 is ReLU, 1 is no activation
+  A dropout;  // the chance of dropping an element
+  const int64_t* key;
+
+  // Calls body(at, factor), where the factor is 0 for a dropped element.
+  template <bool kDrop, class Row, class Body>
+  GD_FN void each(const Row& row, int64_t width, const Body& body) const {
+    if constexpr (kDrop) {
+      const A kept = 1 / (1 - dropout);
+      each_with_noise<Uniform>(row, width, *key, [&](auto at, auto uniform) GD_LAMBDA {
+        using V = decltype(uniform);
+        body(at, uniform > dropout ? splat<V>(kept) : V{});
+      });
+    } else {
+      row.each(width, [&](auto at) GD_LAMBDA { body(at, A(1)); });
+    }
+  }
+};
+
+// `in` and `out` may be the same.
+template <class T, bool kDrop>
+struct BiasActivation {
+  Matrix<const T> in;
+  const T* bias;
+  Activation<Acc<T>> activation;
+  Matrix<T> out;
+  int64_t width;
+
+  template <class Row>
+  GD_FN void operator()(const Row& row) const {
+    const Acc<T> slope = activation.slope;
+    activation.template each<kDrop>(row, width, [&](auto at, auto factor) GD_LAMBDA {
+      using V = typename decltype(at)::Value;
+      const V x = at.load(in[row.index]) + at.load(bias);
+      at.store(out[row.index], (x < 0 ? (slope == 0 ? V{} : x * slope) : x) * factor);
+    });
+  }
+};
+
+// Multiplies a gradient by the dropout factors that BiasActivation drew from the same key.
+template <class T>
+struct ReplayDropout {
+  Matrix<const T> in;
+  Activation<Acc<T>> activation;
+  Matrix<T> out;
+  int64_t width;
+
+  template <class Row>
+  GD_FN void operator()(const Row& row) const {
+    activation.template each<true>(row, width, [&](auto at, auto factor) GD_LAMBDA {
+      at.store(out[row.index], at.load(in[row.index]) * factor);
+    });
+  }
+};
+
+// A launch row stands for this many rows wherever columns are summed.
+constexpr int64_t kRowsPerSum = 16;
+
+// The output's sign gives the activation's slope. After a ReLU it also tells what was dropped, so
+// no mask is stored or drawn again. `grad` and `grad_in` may be the same.
+template <class T>
+struct BiasActivationBackward {
+  Matrix<const T> grad, out;
+  Acc<T> positive_slope, negative_slope;
+  Matrix<T> grad_in;
+  Matrix<Acc<T>> column_sums;  // null unless wanted
+  int64_t rows, width;
+
+  template <class Row>
+  GD_FN void operator()(const Row& row) const {
+    const int64_t begin = row.index * kRowsPerSum, end = lesser(rows, begin + kRowsPerSum);
+    row.each(width, [&](auto at) GD_LAMBDA {
+      using V = typename decltype(at)::Value;
+      V total{};
+      for (int64_t i = begin; i < end; ++i) {
+        const V slope = at.load(out[i]) <= 0 ? splat<V>(negative_slope) : splat<V>(positive_slope);
+        const V result = at.load(grad[i]) * slope;
+        at.store(grad_in[i], result);
+        total += result;
+      }
+      if (column_sums) at.store(column_sums[row.index], total);
+    });
+  }
+};
+
+template <class A, class Sum>
+struct SumColumns {
+  Matrix<const A> in;
+  Matrix<Sum> out;
+  int64_t rows, rows_per_sum, width;
+
+  template <class Row>
+  GD_FN void operator()(const Row& row) const {
+    const int64_t begin = row.index * rows_per_sum, end = lesser(rows, begin + rows_per_sum);
+    row.each(width, [&](auto at) GD_LAMBDA {
+      typename decltype(at)::Value total{};
+      for (int64_t i = begin; i < end; ++i) total += at.load(in[i]);
+      at.store(out[row.index], total);
+    });
+  }
+};
+
+}  // namespace groupdis

@@ -1,0 +1,106 @@
+// Losses that write their gradient in the pass that sums them.
+#pragma once
+
+#include "math/functions.h"
+
+namespace groupdis {
+
+template <class V>
+struct LossTerm {
+  V loss, slope;
+};
+
+// softplus(x) - x * target. Split at zero so that no two large numbers are subtracted.
+template <class V>
+GD_FN LossTerm<V> bernoulli(V x, V target) {
+  const V tail = exponential(-magnitude(x));
+  const V unlikely = tail / (1 + tail);  // sigmoid(-|x|)
+  const auto positive = x > 0;
+  const V miss = positive ? 1 - target : -target;
+  return {x * miss + log_one_plus(tail), miss + (positive ? -unlikely : unlikely)};
+}
+
+template <class V>
+GD_FN LossTerm<V> unit_gaussian(V x, V target) {
+  const V error = x - target;
+  return {error * error * Element<V>(0.5), error};
+}
+
+// One mean of a loss over a flat tensor.
+template <class T>
+struct Logits {
+  const T* values;
+  T* grad;  // null unless wanted
+  int64_t count;
+  Acc<T> weight;           // of each element in the loss
+  const Acc<T>* upstream;  // a further factor for the gradient, or null
+
+  // The weighted sum of term(at, x, first element of the row).
+  template <class Row, class Term>
+  GD_FN Acc<T> sum(const Row& row, const Term& term) const {
+    const int64_t start = lesser(row.index * kFlatRow, count);
+    const Acc<T> scale = upstream ? weight * *upstream : weight;
+    return weight * row.sum(flat_width(count, row.index), [&](auto at) GD_LAMBDA {
+      const auto result = term(at, at.load(values + start), start);
+      if (grad) at.store(grad + start, result.slope * scale);
+      return result.loss;
+    });
+  }
+};
+
+template <class T, class Target, bool kGaussian>
+struct ReconstructionLoss {
+  Logits<T> logits;
+  const Target* target;
+  Acc<T>* partial;
+
+  template <class Row>
+  GD_FN void operator()(const Row& row) const {
+    const auto total = logits.sum(row, [&](auto at, auto x, int64_t start) GD_LAMBDA {
+      const auto wanted = at.load(target + start);
+      return kGaussian ? unit_gaussian(x, wanted) : bernoulli(x, wanted);
+    });
+    if (row.leads()) partial[row.index] = total;
+  }
+};
+
+// Cross-entropy of logits labelled real plus that of logits labelled fake.
+template <class T>
+struct AdversarialLoss {
+  Logits<T> real, fake;
+  Acc<T>* partial;
+
+  template <class Row>
+  GD_FN void operator()(const Row& row) const {
+    Acc<T> total = 0;
+    for (int label = 0; label < 2; ++label) {
+      const Logits<T> side = label ? real : fake;
+      total += side.sum(row, [&](auto, auto x, int64_t) GD_LAMBDA {
+        // Against label 1 the loss is softplus(-x); at_least keeps an infinite logit from NaN.
+        using V = decltype(x);
+        const Acc<T> sign = label ? -1 : 1;
+        const V margin = at_least(x * sign, splat<V>(Format<Acc<T>>::kLowest));
+        const auto term = bernoulli(margin, V{});
+        return LossTerm<V>{term.loss, term.slope * sign};
+      });
+    }
+    if (row.leads()) partial[row.index] = total;
+  }
+};
+
+template <class A>
+struct SumFlatRows {
+  const A* values;
+  int64_t count;
+  A* partial;
+
+  template <class Row>
+  GD_FN void operator()(const Row& row) const {
+    const A total = row.sum(flat_width(count, row.index), [&](auto at) GD_LAMBDA {
+      return at.load(values + row.index * kFlatRow);
+    });
+    if (row.leads()) partial[row.index] = total;
+  }
+};
+
+}  // namespace groupdis

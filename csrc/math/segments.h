@@ -1,0 +1,137 @@
+// Reduction over the rows of each group, in a fixed order and without atomics.
+//
+// Rows are listed group by group and that list is cut into tiles. A first launch reduces every tile
+// that lies wholly inside a group. A second gives each group its tiles and its remaining rows. One
+// huge group and a group per row are then both spread over all threads, and no running sum is much
+// longer than the square root of the number of rows.
+#pragma once
+
+#include "math/functions.h"
+
+namespace groupdis {
+
+// The first position in the sorted values[0, count) whose value is not below, or is above, `value`.
+template <bool kAbove>
+GD_FN int64_t bound(const int64_t* values, int64_t count, int64_t value) {
+  int64_t low = 0, high = count;
+  while (low < high) {
+    const int64_t middle = low + (high - low) / 2;
+    if (kAbove ? values[middle] <= value : values[middle] < value) {
+      low = middle + 1;
+    } else {
+      high = middle;
+    }
+  }
+  return low;
+}
+
+// Writes Segments::offsets from sorted ids. If ids are not known to lie in [0, groups), a group is
+// numbered by its first position, and the numbers in between are empty groups.
+struct OffsetsFromSorted {
+  const int64_t* sorted;
+  int64_t rows;
+  bool ids_are_numbers;
+  int64_t* offsets;
+
+  template <class Row>
+  GD_FN void operator()(const Row& row) const {
+    const int64_t group = row.index;
+    if (ids_are_numbers) {
+      offsets[group] = bound<false>(sorted, rows, group);
+    } else {
+      offsets[group] = group == 0 ? 0 : bound<true>(sorted, rows, sorted[group - 1]);
+    }
+  }
+};
+
+// Positions [begin, end) of one group, of which [tiled_begin, tiled_end) are whole tiles.
+struct Span {
+  int64_t begin, tiled_begin, tiled_end, end;
+};
+
+struct Segments {
+  const int64_t* order;    // row numbers, group by group, ascending within a group
+  const int64_t* offsets;  // group g has order[offsets[g]] to order[offsets[g + 1] - 1]
+  int64_t groups;
+  int64_t tiles;
+  int tile_bits;  // a tile has 2^tile_bits positions
+
+  GD_FN Span span(int64_t group) const {
+    const int64_t begin = offsets[group], end = offsets[group + 1];
+    const int64_t first = (begin + (int64_t{1} << tile_bits) - 1) >> tile_bits;
+    const int64_t last = lesser(end >> tile_bits, tiles);
+    if (first >= last) return {begin, end, end, end};
+    return {begin, first << tile_bits, last << tile_bits, end};
+  }
+
+  GD_FN bool inside_one_group(int64_t tile) const {
+    return offsets[bound<true>(offsets, groups, tile << tile_bits)] >= (tile + 1) << tile_bits;
+  }
+};
+
+template <class V, int kSize>
+struct State {
+  V part[kSize];
+};
+
+// A Rule has kSize, the number of running values; empty<V>(); member(at, row), the state of one
+// row; merge(a, b); and finish(at, group, span, state).
+template <class A, class Rule>
+struct SegmentReduction {
+  Rule rule;
+  Segments segments;
+  int64_t width;
+  Matrix<A> partial;  // Rule::kSize rows for each tile
+
+  template <class At, class S>
+  GD_FN S add_members(At at, S state, int64_t begin, int64_t end) const {
+    GD_UNROLL(4)
+    for (int64_t i = begin; i < end; ++i) {
+      state = rule.merge(state, rule.member(at, segments.order[i]));
+    }
+    return state;
+  }
+};
+
+template <class A, class Rule>
+struct ReduceTiles : SegmentReduction<A, Rule> {
+  template <class Row>
+  GD_FN void operator()(const Row& row) const {
+    const int64_t tile = row.index;
+    const int bits = this->segments.tile_bits;
+    if (!this->segments.inside_one_group(tile)) return;
+    row.each(this->width, [&](auto at) GD_LAMBDA {
+      const auto empty = Rule::template empty<typename decltype(at)::Value>();
+      const auto state = this->add_members(at, empty, tile << bits, (tile + 1) << bits);
+      for (int k = 0; k < Rule::kSize; ++k) {
+        at.store(this->partial[tile * Rule::kSize + k], state.part[k]);
+      }
+    });
+  }
+};
+
+template <class A, class Rule>
+struct ReduceGroups : SegmentReduction<A, Rule> {
+  template <class Row>
+  GD_FN void operator()(const Row& row) const {
+    const Span span = this->segments.span(row.index);
+    const int bits = this->segments.tile_bits;
+    row.each(this->width, [&](auto at) GD_LAMBDA {
+      auto state = Rule::template empty<typename decltype(at)::Value>();
+      state = this->add_members(at, state, span.begin, span.tiled_begin);
+      if (span.tiled_begin < span.end) {
+        state = this->add_members(at, state, span.tiled_end, span.end);
+        for (int64_t tile = span.tiled_begin >> bits; tile < span.tiled_end >> bits; ++tile) {
+          decltype(state) tiled;
+          for (int k = 0; k < Rule::kSize; ++k) {
+            tiled.part[k] = at.load(this->partial[tile * Rule::kSize + k]);
+          }
+          state = this->rule.merge(state, tiled);
+        }
+      }
+      this->rule.finish(at, row.index, span, state);
+    });
+  }
+};
+
+}  // namespace groupdis

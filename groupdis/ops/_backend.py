@@ -1,0 +1,56 @@
+"""The one place that chooses between a kernel and its plain PyTorch twin."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from groupdis.ops._native import has_cuda_kernels
+
+BACKENDS = ("native", "torch")
+_native = True
+
+
+@contextmanager
+def backend(name: str) -> Iterator[None]:
+    """Inside the block, run every op on its kernel ("native") or in plain PyTorch ("torch").
+
+    The choice holds for the whole process, not for one thread.
+    """
+    global _native
+    if name not in BACKENDS:
+        raise ValueError(f"backend must be one of {BACKENDS}, got {name!r}")
+    before, _native = _native, name == "native"
+    try:
+        yield
+    finally:
+        _native = before
+
+
+def use_kernel(tensor: Tensor) -> bool:
+    """Say whether an op on `tensor` runs natively. Devices without kernels get the twin."""
+    if not _native or tensor.is_cpu:
+        return _native
+    if tensor.is_cuda and torch.version.hip is None:
+        if not has_cuda_kernels:
+            raise RuntimeError(
+                "groupdis was built without CUDA kernels because nvcc was not found. Reinstall it "
+                "with nvcc on PATH, or choose plain PyTorch: --backend torch, ops.backend('torch')."
+            )
+        return True
+    return tensor.is_meta
+
+
+def draw_key(like: Tensor) -> Tensor:
+    """Draw a key for a kernel's noise from torch's generator, without waiting for the device."""
+    return torch.randint(1 << 62, (1,), device=like.device)
+
+
+def first_order_only(op: str) -> None:
+    """Refuse create_graph=True, under which a kernel's gradient would pass for a constant."""
+    if torch.is_grad_enabled():
+        raise RuntimeError(
+            f"groupdis.{op} has no second derivative, so it cannot be differentiated with "
+            "create_graph=True. Call it inside `with groupdis.ops.backend('torch'):` instead."
+        )

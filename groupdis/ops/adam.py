@@ -1,0 +1,38 @@
+"""The optimiser's pass over the weights. The arithmetic is in csrc/math/adam.h."""
+
+from torch import Tensor
+
+from groupdis import reference
+from groupdis.ops._backend import use_kernel
+from groupdis.ops._native import kernels
+
+
+def adam_(
+    weights: list[Tensor],
+    grads: list[Tensor],
+    masters: list[Tensor],
+    means: list[Tensor],
+    squares: list[Tensor],
+    rate: Tensor,
+    step: Tensor,
+    betas: tuple[float, float] = (0.9, 0.999),
+    epsilon: float = 1e-8,
+    weight_decay: float = 0.0,
+) -> None:
+    """Make one AdamW update in place.
+
+    For 16-bit `weights`, `masters` holds their float32 originals and both are written; otherwise it
+    is empty. `rate` and `step`, which counts this update too, are float32 scalars on the device.
+    """
+    if not weights:
+        return
+    if bool(masters) != (weights[0].itemsize == 2):
+        raise ValueError("adam_: masters must be given for 16-bit weights, and only for those")
+    # Autograd lays a gradient out like its weight, so this copies only what a caller made by hand.
+    grads = [
+        grad if grad.stride() == weight.stride() or grad.shape != weight.shape
+        else weight.new_empty_strided(weight.shape, weight.stride()).copy_(grad)
+        for weight, grad in zip(weights, grads, strict=True)
+    ]  # fmt: skip
+    update = kernels.adam_.default if use_kernel(weights[0]) else reference.adam_
+    update(weights, grads, masters, means, squares, rate, step, *betas, epsilon, weight_decay)

@@ -1,0 +1,75 @@
+"""Batch building. The arithmetic is in csrc/math/images.h."""
+
+import torch
+from torch import Tensor
+
+from groupdis import reference
+from groupdis.ops import _checks
+from groupdis.ops._backend import use_kernel
+from groupdis.ops._native import kernels
+
+_gather_ = kernels.gather_images_.default
+
+MAX_WARP_PIXELS = 1 << 22
+
+
+def gather_images(
+    images: Tensor,
+    index: Tensor,
+    maps: Tensor | None = None,
+    colors: Tensor | None = None,
+    dtype: torch.dtype = torch.float32,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Return images[index] / 255 in `dtype`, each warped by its map and multiplied by its colour.
+
+    `images` is uint8 (M, C, H, W) and `index` is (N,). `maps` is float32 (N, 2, 3): each takes an
+    output pixel's (x, y), measured from the centre, to the point that is read, bilinearly and with
+    zeros outside. `groupdis.data.affine_maps` makes them. `colors` is float32 (N, C), or (N, K) for
+    any K if the images are grey. The result has no gradient.
+    """
+    op = "gather_images"
+    if not isinstance(images, Tensor) or images.dtype is not torch.uint8:
+        given = images.dtype if isinstance(images, Tensor) else type(images).__name__
+        raise TypeError(f"{op}: images must be a tensor of dtype uint8, got {given}")
+    index = _checks.integers(op, "index", index, images)
+    if images.ndim != 4 or index.ndim != 1:
+        raise ValueError(
+            f"{op}: images must have shape (M, C, H, W) and index (N,), "
+            f"got {tuple(images.shape)} and {tuple(index.shape)}"
+        )
+    if dtype not in _checks.FLOATS:
+        raise TypeError(f"{op}: dtype must be one of {_checks.FLOATS}, got {dtype}")
+    count, (_, channels, height, width) = index.shape[0], images.shape
+    if colors is not None:
+        if channels == 1 and colors.ndim == 2:
+            channels = colors.shape[1]
+        _expect("colors", colors, (count, channels), torch.float32, images)
+    if maps is not None:
+        _expect("maps", maps, (count, 2, 3), torch.float32, images)
+        if min(height, width) < 2 or height * width > MAX_WARP_PIXELS:
+            raise ValueError(
+                f"{op}: images to warp need sides of 2 or more and at most {MAX_WARP_PIXELS} "
+                f"pixels, got {height} x {width}"
+            )
+    shape = count, channels, height, width
+    if out is not None:
+        _expect("out", out, shape, dtype, images)
+    if not use_kernel(images):
+        batch = reference.gather_images(images, index, maps, colors, dtype).detach()
+        return batch if out is None else out.copy_(batch)
+    if out is None:
+        out = images.new_empty(shape, dtype=dtype)
+    if not images.is_contiguous():  # copy the batch, not the whole data set
+        images, index = images.index_select(0, index), torch.arange(count, device=index.device)
+    _gather_(out, images, index, maps, colors)
+    return out
+
+
+def _expect(name: str, tensor: Tensor, shape: tuple, dtype: torch.dtype, images: Tensor) -> None:
+    _checks.same_device("gather_images", name, tensor, images)
+    if tensor.shape != shape or tensor.dtype is not dtype:
+        raise ValueError(
+            f"gather_images: {name} must have shape {shape} and dtype {dtype}, "
+            f"got {tuple(tensor.shape)} and {tensor.dtype}"
+        )

@@ -1,0 +1,121 @@
+"""Losses whose kernels write the gradient in the forward pass. See csrc/math/losses.h.
+
+The backward pass hands that gradient over, scaling it only if the loss was scaled. It runs the
+kernel again instead when the gradient is gone (a second backward pass) or was never made: under
+torch.compile, and in float16, where it would underflow before a GradScaler's factor reached it.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+
+from groupdis import reference
+from groupdis.ops import _checks
+from groupdis.ops._backend import first_order_only, use_kernel
+from groupdis.ops._native import kernels
+
+_reconstruction = kernels.reconstruction_loss.default
+_adversarial = kernels.adversarial_loss.default
+
+LIKELIHOODS = ("bernoulli", "gaussian")
+
+
+def reconstruction_loss(logits: Tensor, target: Tensor, likelihood: str = "bernoulli") -> Tensor:
+    """Return the negative log-likelihood of `target`, summed over pixels, averaged over the batch.
+
+    "bernoulli" is binary cross-entropy from logits. "gaussian" takes `logits` as the mean of a unit
+    Gaussian and leaves out the constant: half the squared error. `target` may be of any float dtype.
+    """
+    op = "reconstruction_loss"
+    _checks.floating(op, "logits", logits)
+    _checks.same_shape(op, "target", target, logits)
+    _checks.choice(op, "likelihood", likelihood, LIKELIHOODS)
+    if logits.ndim == 0:
+        raise ValueError(f"{op}: logits must have shape (N, ...), got a scalar")
+    if not use_kernel(logits):
+        return reference.reconstruction_loss(logits, target, likelihood)
+    if target.dtype is not logits.dtype:
+        target = target.to(reference.accumulation_dtype(logits))
+    return _Reconstruction.apply(logits, target, likelihood == "gaussian", _grad_now(logits))
+
+
+def discriminator_loss(real_logits: Tensor, fake_logits: Tensor) -> Tensor:
+    """Return mean softplus(-real_logits) + mean softplus(fake_logits). The shapes may differ."""
+    op = "discriminator_loss"
+    _checks.floating(op, "real_logits", real_logits)
+    _checks.floating(op, "fake_logits", fake_logits)
+    _checks.same_device(op, "fake_logits", fake_logits, real_logits)
+    if real_logits.dtype is not fake_logits.dtype:
+        real_logits, fake_logits = _checks.common_dtype(
+            op, "real_logits fake_logits", real_logits, fake_logits
+        )
+    if not use_kernel(real_logits):
+        return reference.discriminator_loss(real_logits, fake_logits)
+    return _Adversarial.apply(real_logits, fake_logits, _grad_now(fake_logits))
+
+
+def generator_loss(fake_logits: Tensor) -> Tensor:
+    """Return mean softplus(-fake_logits), the non-saturating loss."""
+    _checks.floating("generator_loss", "fake_logits", fake_logits)
+    if not use_kernel(fake_logits):
+        return reference.generator_loss(fake_logits)
+    return _Adversarial.apply(fake_logits, None, _grad_now(fake_logits))
+
+
+def _grad_now(logits: Tensor) -> bool:
+    return (
+        logits.requires_grad
+        and logits.dtype is not torch.float16
+        and torch.is_grad_enabled()
+        and not torch.compiler.is_compiling()
+    )
+
+
+def _hand_over(ctx: Any, upstream: Tensor) -> list[Tensor]:
+    grads, ctx.grads = ctx.grads, None
+    # Reading the factor is free only on the CPU, and only outside a trace.
+    if not (type(upstream) is Tensor and upstream.is_cpu and upstream.item() == 1):
+        for grad in grads:
+            grad.mul_(upstream)
+    return grads
+
+
+class _Reconstruction(Function):
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, target: Tensor, gaussian: bool, now: bool) -> Tensor:
+        loss, *ctx.grads = _reconstruction(logits, target, gaussian, None, now)
+        ctx.save_for_backward(logits, target)
+        ctx.gaussian = gaussian
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple:
+        first_order_only("reconstruction_loss")
+        logits, target = ctx.saved_tensors
+        if ctx.grads:
+            (grad,) = _hand_over(ctx, upstream)
+        else:
+            _, grad = _reconstruction(logits, target, ctx.gaussian, upstream, True)
+        of_target = None
+        if ctx.needs_input_grad[1]:
+            of_target = -grad if ctx.gaussian else logits * (-upstream / max(len(logits), 1))
+        return grad, of_target, None, None
+
+
+class _Adversarial(Function):
+    @staticmethod
+    def forward(ctx: Any, real: Tensor, fake: Tensor | None, now: bool) -> Tensor:
+        loss, *ctx.grads = _adversarial(real, fake, None, now)
+        ctx.save_for_backward(real, fake)
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple:
+        first_order_only("discriminator_loss or generator_loss")
+        if ctx.grads:
+            grads = _hand_over(ctx, upstream)
+        else:
+            grads = _adversarial(*ctx.saved_tensors, upstream, True)[1:]
+        return grads[0], grads[1] if len(grads) > 1 else None, None

@@ -1,0 +1,198 @@
+"""The plain PyTorch twin of each op: test oracle, benchmark baseline, and path for other devices.
+
+The twins take arguments that `groupdis.ops` has already checked.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def accumulation_dtype(tensor: Tensor) -> torch.dtype:
+    return torch.float64 if tensor.dtype is torch.float64 else torch.float32
+
+
+def _wide(tensor: Tensor) -> Tensor:
+    return tensor if tensor.itemsize > 2 else tensor.float()
+
+
+def number_groups(groups: Tensor, num_groups: int | None) -> tuple[Tensor, int]:
+    """Return ids in [0, G), in the order of the given ones, and G."""
+    if num_groups is not None:
+        return groups, num_groups
+    distinct, numbers = groups.unique(return_inverse=True)
+    return numbers, distinct.shape[0]
+
+
+def _group_sums(values: Tensor, groups: Tensor, num_groups: int) -> Tensor:
+    return values.new_zeros(num_groups, values.shape[1]).index_add_(0, groups, values)
+
+
+def _group_sizes(like: Tensor, groups: Tensor, num_groups: int) -> Tensor:
+    return like.new_zeros(num_groups).index_add_(0, groups, like.new_ones(len(groups)))[:, None]
+
+
+def group_mean(z: Tensor, groups: Tensor, num_groups: int | None = None) -> Tensor:
+    groups, num_groups = number_groups(groups, num_groups)
+    wide = _wide(z)
+    sizes = _group_sizes(wide, groups, num_groups).clamp_(min=1)
+    return (_group_sums(wide, groups, num_groups) / sizes).index_select(0, groups).to(z.dtype)
+
+
+def pool_gaussians(
+    mu: Tensor, logvar: Tensor, groups: Tensor, rule: str, num_groups: int | None = None
+) -> tuple[Tensor, Tensor]:
+    groups, num_groups = number_groups(groups, num_groups)
+    dtype, mu, logvar = mu.dtype, _wide(mu), _wide(logvar)
+    sizes = _group_sizes(mu, groups, num_groups)
+    empty = sizes == 0
+    if rule == "product":
+        precision = torch.exp(-logvar)
+        total = _group_sums(precision, groups, num_groups) + empty
+        mu, logvar = _group_sums(mu * precision, groups, num_groups) / total, -total.log()
+    else:
+        sizes = sizes + empty
+        variance = (_group_sums(logvar.exp(), groups, num_groups) + empty) / sizes
+        mu, logvar = _group_sums(mu, groups, num_groups) / sizes, variance.log()
+    return mu.to(dtype), logvar.to(dtype)
+
+
+def standard_normal(like: Tensor) -> Tensor:
+    return torch.randn_like(like)
+
+
+def reparameterize(
+    mu: Tensor,
+    logvar: Tensor,
+    noise: Tensor | None = None,
+    *,
+    prior_mu: Tensor | None = None,
+    prior_logvar: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    dtype, mu, logvar = mu.dtype, _wide(mu), _wide(logvar)
+    sigma = torch.exp(0.5 * logvar)
+    z = torch.addcmul(mu, sigma, standard_normal(mu) if noise is None else noise)
+    if prior_mu is None or prior_logvar is None:
+        terms = mu * mu + sigma * sigma - logvar
+    else:
+        precision = torch.exp(-_wide(prior_logvar))
+        terms = ((mu - prior_mu).square() + sigma * sigma) * precision - (logvar - prior_logvar)
+    return z.to(dtype), 0.5 * (terms.sum(1) - mu.shape[1])
+
+
+def sample_pool(
+    mu: Tensor,
+    logvar: Tensor,
+    groups: Tensor,
+    group_dims: int,
+    num_groups: int | None = None,
+    noise: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    z, kl = reparameterize(mu, logvar, noise)
+    instance, group = z.split([z.shape[1] - group_dims, group_dims], dim=1)
+    return torch.cat([instance, group_mean(group, groups, num_groups)], dim=1), kl
+
+
+def reconstruction_loss(logits: Tensor, target: Tensor, likelihood: str = "bernoulli") -> Tensor:
+    logits, count = _wide(logits), max(len(logits), 1)
+    target = target.to(logits.dtype)
+    if likelihood == "gaussian":
+        return F.mse_loss(logits, target, reduction="sum") * (0.5 / count)
+    return F.binary_cross_entropy_with_logits(logits, target, reduction="sum") / count
+
+
+def _mean_softplus(logits: Tensor) -> Tensor:
+    terms = F.softplus(_wide(logits), threshold=40)
+    return terms.mean() if terms.numel() else terms.sum()
+
+
+def discriminator_loss(real_logits: Tensor, fake_logits: Tensor) -> Tensor:
+    return _mean_softplus(-real_logits) + _mean_softplus(fake_logits)
+
+
+def generator_loss(fake_logits: Tensor) -> Tensor:
+    return _mean_softplus(-fake_logits)
+
+
+def drop(x: Tensor, dropout: float) -> Tensor:
+    return F.dropout(x, dropout)
+
+
+def _activate(x: Tensor, slope: float, dropout: float) -> Tensor:
+    if slope != 1:
+        x = F.leaky_relu_(x, slope) if slope else x.relu_()
+    return drop(x, dropout) if dropout else x
+
+
+def bias_activation(x: Tensor, bias: Tensor, slope: float = 0.0, dropout: float = 0.0) -> Tensor:
+    return _activate(x + bias.view(-1, *[1] * (x.ndim - 2)), slope, dropout)
+
+
+def linear(
+    x: Tensor, weight: Tensor, bias: Tensor, slope: float = 1.0, dropout: float = 0.0
+) -> Tensor:
+    return _activate(F.linear(x, weight, bias), slope, dropout)
+
+
+def halving_conv(x: Tensor, weight: Tensor, bias: Tensor, slope: float = 1.0) -> Tensor:
+    return _activate(F.conv2d(x, weight, bias, stride=2, padding=1), slope, 0.0)
+
+
+def doubling_conv(x: Tensor, weight: Tensor, bias: Tensor, slope: float = 1.0) -> Tensor:
+    return _activate(F.conv_transpose2d(x, weight, bias, stride=2, padding=1), slope, 0.0)
+
+
+def gather_images(
+    images: Tensor,
+    index: Tensor,
+    maps: Tensor | None = None,
+    colors: Tensor | None = None,
+    dtype: torch.dtype = torch.float32,
+) -> Tensor:
+    batch = images.index_select(0, index).to(torch.promote_types(dtype, torch.float32)).div_(255)
+    if maps is not None and batch.numel():
+        # grid_sample measures each axis from -1 to 1, not in pixels.
+        height, width = images.shape[2:]
+        across, down = maps.to(batch.dtype).unbind(1)
+        across = torch.stack(
+            [across[:, 0], across[:, 1] * height / width, across[:, 2] * 2 / width]
+        )
+        down = torch.stack([down[:, 0] * width / height, down[:, 1], down[:, 2] * 2 / height])
+        theta = torch.stack([across.T, down.T], dim=1)
+        grid = F.affine_grid(theta, list(batch.shape), align_corners=False)
+        batch = F.grid_sample(batch, grid, align_corners=False)
+    if colors is not None:
+        batch = batch * colors[:, :, None, None]
+    return batch.to(dtype)
+
+
+def adam_(
+    weights: list[Tensor],
+    grads: list[Tensor],
+    masters: list[Tensor],
+    means: list[Tensor],
+    squares: list[Tensor],
+    rate: Tensor,
+    step: Tensor,
+    beta1: float,
+    beta2: float,
+    epsilon: float,
+    weight_decay: float,
+) -> None:
+    torch._fused_adamw_(
+        masters or weights,
+        [_wide(grad) for grad in grads],
+        means,
+        squares,
+        [],
+        [step] * len(weights),
+        lr=rate,
+        beta1=beta1,
+        beta2=beta2,
+        weight_decay=weight_decay,
+        eps=epsilon,
+        amsgrad=False,
+        maximize=False,
+    )
+    if masters:
+        torch._foreach_copy_(weights, masters)

@@ -1,0 +1,98 @@
+"""What every op has in common: agreement with float64 over dtypes, sizes, layouts and groupings."""
+
+from functools import partial
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.ops.cases import CASES, DTYPES, assert_matches_float64
+
+every_op = pytest.mark.parametrize("case", CASES, ids=str)
+SHAPES = [(0, 5), (4, 0), (1, 1), (31, 33), (33, 31), (1025, 3), (3, 1025), (70, 16)]
+
+
+@every_op
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_sizes(case, dtype, device):
+    for rows, width in SHAPES:
+        groups = torch.randint(5, (rows,), device=device)
+        assert_matches_float64(partial(case, groups, 7), case.inputs(rows, width, dtype, device))
+
+
+LAYOUTS = {
+    "transposed": lambda x: x.T.contiguous().T,
+    "column_slice": lambda x: torch.cat([x, x], 1)[:, 3 : 3 + x.shape[1]],
+    "every_other": lambda x: x.repeat_interleave(2, 1)[:, ::2],
+    "expanded_rows": lambda x: x[:1].expand_as(x),
+    "expanded_columns": lambda x: x[:, :1].expand_as(x),
+}
+
+
+@every_op
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_layouts(case, layout, device):
+    groups = torch.randint(4, (38,), device=device)[::2]
+    for changed in range(case.operands):
+        inputs = case.inputs(19, 11, torch.float32, device)
+        inputs[changed] = LAYOUTS[layout](inputs[changed].detach()).requires_grad_()
+        assert_matches_float64(partial(case, groups, 4), inputs)
+
+
+@every_op
+def test_gradient_of_a_plain_sum(case, device):
+    """Such a gradient arrives expanded from one number, and leaves the other outputs unused."""
+    groups = torch.randint(3, (9,), device=device)
+    inputs = case.inputs(9, 5, torch.float32, device)
+    for used in range(len(case(groups, 3, *inputs))):
+
+        def total(*operands, used=used):
+            return (case(groups, 3, *operands)[used].sum() + 0 * sum(x.sum() for x in operands),)
+
+        assert_matches_float64(total, inputs)
+
+
+GROUPINGS = {
+    "one_huge_group": lambda n: (torch.zeros(n, dtype=torch.long), 1),
+    "a_group_per_row": lambda n: (torch.randperm(n), n),
+    "sorted": lambda n: (torch.arange(n) // 128, n // 128 + 1),
+    "unequal_and_empty": lambda n: (torch.rand(n).pow(6).mul(20).long() * 3 + 1, 70),
+    "negative_ids": lambda n: (torch.randint(-4, 3, (n,)), None),
+    "extreme_ids": lambda n: (torch.tensor([-(2**63), 2**63 - 1, 0])[torch.arange(n) % 3], None),
+    "int32": lambda n: (torch.randint(9, (n,), dtype=torch.int32), 9),
+}
+POOLING = [c for c in CASES if c.name in {"group_mean", "sample_pool", "product", "average"}]
+
+
+@pytest.mark.parametrize("case", POOLING, ids=str)
+@pytest.mark.parametrize("grouping", GROUPINGS)
+def test_groupings(case, grouping, device):
+    for rows in (0, 40, 700):
+        groups, num_groups = GROUPINGS[grouping](rows)
+        inputs = case.inputs(rows, 9, torch.float32, device)
+        assert_matches_float64(partial(case, groups.to(device), num_groups), inputs)
+
+
+@given(
+    case=st.sampled_from(CASES),
+    ids=st.lists(st.integers(-3, 40), max_size=300),
+    width=st.integers(1, 70),
+    seed=st.integers(0, 99),
+)
+def test_any_ids_and_width(case, ids, width, seed):
+    torch.manual_seed(seed)
+    groups = torch.tensor(ids, dtype=torch.long)
+    assert_matches_float64(partial(case, groups, None), case.inputs(len(ids), width))
+
+
+@every_op
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_nan_goes_through(case, dtype, device):
+    groups = torch.tensor([0, 1, 0, 1], device=device)
+    for poisoned in range(case.operands):
+        inputs = case.inputs(4, 9, dtype, device)
+        inputs[poisoned].data[2, 8] = torch.nan
+        outputs = case(groups, 2, *inputs)
+        assert any(out.isnan().any() for out in outputs)
+        assert all(out[1].isfinite().all() for out in outputs if out.ndim), "it crossed groups"
