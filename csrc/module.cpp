@@ -26,10 +26,12 @@ STABLE_TORCH_LIBRARY(groupdis, library) {
   library.def(
       "adversarial_loss(Tensor real, Tensor? fake, Tensor? upstream, bool with_grad) -> Tensor[]");
   library.def(
-      "bias_activation_(Tensor(a!) x, Tensor bias, float slope, float dropout, Tensor? key) -> ()");
+      "bias_activation_(Tensor(a!) out, Tensor? x, Tensor bias, float slope, float dropout,"
+      " Tensor? key) -> ()");
   library.def(
-      "bias_activation_backward(Tensor grad, Tensor out, float slope, float dropout, Tensor? key,"
-      " bool for_bias) -> (Tensor, Tensor)");
+      "bias_activation_backward(Tensor grad, Tensor saved, Tensor bias, float slope,"
+      " float dropout, Tensor? key, bool for_bias) -> (Tensor, Tensor)");
+  library.def("fold_patches_(Tensor(a!) out, Tensor patches) -> ()");
   library.def(
       "adam_(Tensor(a!)[] weights, Tensor[] grads, Tensor(b!)[] masters, Tensor(c!)[] means,"
       " Tensor(d!)[] squares, Tensor rate, Tensor step, float beta1, float beta2, float epsilon,"

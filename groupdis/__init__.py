@@ -5,3 +5,9 @@ from pkgutil import extend_path
 # In a checkout this folder hides the installed package, which is where the compiled kernels are.
 __path__ = extend_path(__path__, __name__)
 __version__ = "0.1.0"
+
+from groupdis import data, nn, ops, recipes
+from groupdis.models import GroupAAE
+from groupdis.training import Settings, Trainer, load
+
+__all__ = ["GroupAAE", "Settings", "Trainer", "data", "load", "nn", "ops", "recipes"]

@@ -118,28 +118,53 @@ def drop(x: Tensor, dropout: float) -> Tensor:
     return F.dropout(x, dropout)
 
 
-def _activate(x: Tensor, slope: float, dropout: float) -> Tensor:
-    if slope != 1:
-        x = F.leaky_relu_(x, slope) if slope else x.relu_()
+LEAKY_SLOPE = 0.2
+
+
+def _activate(x: Tensor, activation: str, dropout: float = 0.0) -> Tensor:
+    if activation == "relu":
+        x = x.relu_()
+    elif activation == "leaky_relu":
+        x = F.leaky_relu_(x, LEAKY_SLOPE)
+    elif activation == "silu":
+        x = F.silu(x)
     return drop(x, dropout) if dropout else x
 
 
-def bias_activation(x: Tensor, bias: Tensor, slope: float = 0.0, dropout: float = 0.0) -> Tensor:
-    return _activate(x + bias.view(-1, *[1] * (x.ndim - 2)), slope, dropout)
-
-
-def linear(
-    x: Tensor, weight: Tensor, bias: Tensor, slope: float = 1.0, dropout: float = 0.0
+def bias_activation(
+    x: Tensor, bias: Tensor, activation: str = "relu", dropout: float = 0.0
 ) -> Tensor:
-    return _activate(F.linear(x, weight, bias), slope, dropout)
+    return _activate(x + (bias if x.ndim == 2 else bias[:, None, None]), activation, dropout)
 
 
-def halving_conv(x: Tensor, weight: Tensor, bias: Tensor, slope: float = 1.0) -> Tensor:
-    return _activate(F.conv2d(x, weight, bias, stride=2, padding=1), slope, 0.0)
+def linear(x: Tensor, weight: Tensor, bias: Tensor, activation: str, dropout: float) -> Tensor:
+    return _activate(F.linear(x, weight, bias), activation, dropout)
 
 
-def doubling_conv(x: Tensor, weight: Tensor, bias: Tensor, slope: float = 1.0) -> Tensor:
-    return _activate(F.conv_transpose2d(x, weight, bias, stride=2, padding=1), slope, 0.0)
+def halving_conv(x: Tensor, weight: Tensor, bias: Tensor, activation: str) -> Tensor:
+    return _activate(F.conv2d(x, weight, bias, 2, 1), activation)
+
+
+def doubling_conv(
+    x: Tensor, weight: Tensor, bias: Tensor, activation: str, extra: tuple[int, int]
+) -> Tensor:
+    return _activate(F.conv_transpose2d(x, weight, bias, 2, 1, extra), activation)
+
+
+def warp(images: Tensor, maps: Tensor) -> Tensor:
+    """Resample float images through maps like those of `gather_images`."""
+    if not images.numel():
+        return images
+    # grid_sample measures each axis from -1 to 1, not in pixels.
+    height, width = images.shape[2:]
+    wide = _wide(images)
+    theta = maps.to(wide.dtype, copy=True)
+    theta[:, 0] *= 2 / width
+    theta[:, 1] *= 2 / height
+    theta[:, :, 0] *= width / 2
+    theta[:, :, 1] *= height / 2
+    grid = F.affine_grid(theta, list(images.shape), align_corners=False)
+    return F.grid_sample(wide, grid, align_corners=False).to(images.dtype)
 
 
 def gather_images(
@@ -150,17 +175,8 @@ def gather_images(
     dtype: torch.dtype = torch.float32,
 ) -> Tensor:
     batch = images.index_select(0, index).to(torch.promote_types(dtype, torch.float32)).div_(255)
-    if maps is not None and batch.numel():
-        # grid_sample measures each axis from -1 to 1, not in pixels.
-        height, width = images.shape[2:]
-        across, down = maps.to(batch.dtype).unbind(1)
-        across = torch.stack(
-            [across[:, 0], across[:, 1] * height / width, across[:, 2] * 2 / width]
-        )
-        down = torch.stack([down[:, 0] * width / height, down[:, 1], down[:, 2] * 2 / height])
-        theta = torch.stack([across.T, down.T], dim=1)
-        grid = F.affine_grid(theta, list(batch.shape), align_corners=False)
-        batch = F.grid_sample(batch, grid, align_corners=False)
+    if maps is not None:
+        batch = warp(batch, maps)
     if colors is not None:
         batch = batch * colors[:, :, None, None]
     return batch.to(dtype)

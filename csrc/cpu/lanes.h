@@ -60,6 +60,11 @@ GD_FN Floats small_to_float(Words x) {
   return __builtin_convertvector(reinterpret<Vector<int32_t>>(x), Floats);
 }
 
+#ifdef GD_SIMD
+GD_FN Floats at_least(Floats x, Floats bound) { return GD_SIMD(max_ps)(bound, x); }
+GD_FN Floats at_most(Floats x, Floats bound) { return GD_SIMD(min_ps)(bound, x); }
+#endif
+
 // x without its fraction, for x in the range of int32.
 template <class V>
 GD_FN V truncated(V x) {
@@ -145,6 +150,7 @@ struct Lanes {
     return {column + offset, int(greater(0, lesser(count, end - column - offset)))};
   }
 
+  GD_FN bool starts_row() const { return column == 0; }
   GD_FN bool any() const { return count > 0; }
   GD_FN bool reaches(int64_t other) const { return column + count > other; }
   GD_FN auto before(int64_t other) const {

@@ -3,11 +3,15 @@
 
 #include <torch/csrc/stable/ops.h>
 
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
 #include <atomic>
 #include <stdexcept>
 #include <string>
 
-#include "cpu/lanes.h"
+#include "cpu/pairs.h"
 #include "ops/callers.h"
 
 namespace groupdis {
@@ -21,18 +25,39 @@ struct CpuRow {
   GD_FN void each(int64_t width, const Body& body) const {
     constexpr int kWidth = Lanes<A>::kWidth;
     int64_t column = 0;
-    for (; column + kWidth <= width; column += kWidth) body(Lanes<A>{column, kWidth});
-    if (column < width) body(Lanes<A>{column, int(width - column) & (kWidth - 1)});
+    for (; column + 2 * kWidth <= width; column += 2 * kWidth) {
+      body(PairedLanes<A>{{column, kWidth}, {column + kWidth, kWidth}});
+    }
+    for (; column < width; column += kWidth) {
+      body(Lanes<A>{column, int(lesser(kWidth, width - column))});
+    }
   }
 
   template <class Body>
   GD_FN A sum(int64_t width, const Body& body) const {
     Value total{};
-    each(width, [&](Lanes<A> at) GD_LAMBDA { total += at.masked(body(at)); });
+    each(width, [&](auto at) GD_LAMBDA {
+      const auto terms = at.masked(body(at));
+      if constexpr (std::is_same_v<decltype(at), Lanes<A>>) {
+        total += terms;
+      } else {
+        total += terms.low + terms.high;
+      }
+    });
     return Lanes<A>::total(total);
   }
 
   GD_FN bool leads() const { return true; }
+
+  // The first 128 bytes; the hardware follows a longer row by itself.
+  template <class T>
+  GD_FN void expect(const T* row, int64_t width) const {
+    const int64_t last = lesser(width * sizeof(T), 128) - 1;
+    const char* bytes = reinterpret_cast<const char*>(row);
+    __builtin_prefetch(bytes);
+    __builtin_prefetch(bytes + last / 2);
+    __builtin_prefetch(bytes + last);
+  }
 };
 
 class Launcher {
@@ -63,6 +88,17 @@ class Launcher {
   template <class A, class Kernel>
   void reduce(int64_t rows, int64_t width, int64_t cost, const Kernel& kernel) const {
     map<A>(rows, width, cost, kernel);
+  }
+
+  // Writing to fresh memory costs a fault per page, which takes longer than most kernels do. So,
+  // like NumPy, ask for huge pages under a large result.
+  static void prepare(const torch::stable::Tensor& fresh, int64_t bytes) {
+#ifdef MADV_HUGEPAGE
+    constexpr uintptr_t kPage = 4096;
+    if (bytes < 2 << 20) return;
+    const uintptr_t start = reinterpret_cast<uintptr_t>(fresh.data_ptr());
+    madvise(reinterpret_cast<void*>(start / kPage * kPage), bytes + start % kPage, MADV_HUGEPAGE);
+#endif
   }
 
   void check_ids(const int64_t* ids, int64_t count, int64_t limit, Caller caller) const {

@@ -52,6 +52,7 @@ struct Lane {
     return {column + offset, column + offset < end};
   }
 
+  GD_FN bool starts_row() const { return column == 0; }
   GD_FN bool any() const { return in_use; }
   GD_FN bool reaches(int64_t other) const { return column >= other; }
   GD_FN bool before(int64_t other) const { return column < other; }

@@ -54,6 +54,7 @@ struct CudaRow {
   }
 
   GD_FN bool leads() const { return first == 0; }
+  GD_FN void expect(const void*, int64_t) const {}  // other warps hide the wait
 };
 
 // Blocks along y share the columns of the same rows.
@@ -102,6 +103,8 @@ class Launcher {
     const int bits = team_bits(width);
     launch<A>(rows, bits, 1 << bits > kWarp ? 1 << bits : kBlock, 1, kernel);
   }
+
+  static void prepare(const torch::stable::Tensor&, int64_t) {}
 
   // A failed assert ends the CUDA context, so the kernels queued behind it never see the bad id.
   void check_ids(const int64_t* ids, int64_t count, int64_t limit, Caller caller) const {

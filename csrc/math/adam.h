@@ -29,7 +29,8 @@ struct Adam {
   // 1 - exp(x) for x <= 0, accurate near zero too.
   template <class V>
   static GD_FN V one_minus_exp(V x) {
-    return x > A(-0.3) ? -x * factorial_series<1, 1, Format<A>::kExpTerms>(x) : 1 - exponential(x);
+    return choose(x > A(-0.3), -x * series<InverseFactorials, 1, 1, Format<A>::kExpTerms>(x),
+                  1 - exponential(x));
   }
 
   template <class Row>
@@ -39,20 +40,21 @@ struct Adam {
     for (int i = 1; i < kMaxTensors; ++i) {
       if (i < count && tensors[i].first_row <= row.index) t = tensors[i];
     }
-    using V = typename Row::Value;
-    const V pace = A(*rate) / one_minus_exp(splat<V>(log_beta1 * *step));
-    const V unbias = 1 / square_root(one_minus_exp(splat<V>(log_beta2 * *step)));
+    const auto steps = splat<typename Row::Value>(*step);
+    const auto pace = A(*rate) / one_minus_exp(log_beta1 * steps);
+    const auto unbias = 1 / square_root(one_minus_exp(log_beta2 * steps));
     const A shrink = 1 - *rate * weight_decay;
     const int64_t start = (row.index - t.first_row) * kFlatRow;
     row.each(flat_width(t.count, row.index - t.first_row), [&](auto at) GD_LAMBDA {
+      using V = typename decltype(at)::Value;
       const V grad = at.load(t.grad + start);
       V mean = at.load(t.mean + start), square = at.load(t.square + start);
       mean += one_minus_beta1 * (grad - mean);
       square += one_minus_beta2 * (grad * grad - square);
       // The moments of a dead unit would decay into subnormal numbers, which CPUs handle slowly.
       const A tiny = std::is_same_v<A, float> ? 1e-30 : 1e-290;
-      mean = magnitude(mean) < tiny ? V{} : mean;
-      square = square < tiny ? V{} : square;
+      mean = choose(magnitude(mean) < tiny, V{}, mean);
+      square = choose(square < tiny, V{}, square);
       const V weight = at.load(t.master + start) * shrink -
                        pace * mean / (square_root(square) * unbias + epsilon);
       at.store(t.mean + start, mean);

@@ -7,11 +7,12 @@
 //   row.each(n, body)    calls body(at) until columns [0, n) are covered
 //   row.sum(n, body)     the same, and returns the sum of what body returns, in a fixed order
 //   row.leads()          true for exactly one of those who run the row
+//   row.expect(p, n)     a hint that p[0, n) will be needed soon
 //
-// `at` stands for a few adjacent columns: a SIMD register's worth on the CPU, one on CUDA.
+// `at` stands for a few adjacent columns: one or two SIMD registers on the CPU, one on CUDA.
 // at.load(p) and at.store(p, v) touch p[column] and convert between the stored type and the
 // accumulation type. Values, `V` below, are scalars or GCC vectors, so arithmetic is written with
-// operators and `cond ? a : b` and never branches on a value.
+// operators and `choose` and never branches on a value.
 #pragma once
 
 #include <torch/headeronly/util/BFloat16.h>
@@ -84,6 +85,22 @@ GD_FN To reinterpret(From from) {
   To to;
   memcpy(&to, &from, sizeof to);
   return to;
+}
+
+template <class Mask, class V>
+GD_FN V choose(Mask mask, V if_true, V if_false) {
+  return mask ? if_true : if_false;
+}
+
+// These two return NaN when x is NaN. Back ends may have faster overloads.
+template <class V>
+GD_FN V at_least(V x, V bound) {
+  return choose(bound > x, bound, x);
+}
+
+template <class V>
+GD_FN V at_most(V x, V bound) {
+  return choose(bound < x, bound, x);
 }
 
 // Specialised by each back end: V's element type, and the unsigned type of V's shape.

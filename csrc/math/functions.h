@@ -25,17 +25,6 @@ struct Format<double> {
   static constexpr double kLn2High = 0.693145751953125, kLn2Low = 1.42860682030941723212e-6;
 };
 
-// These three return NaN when x is NaN.
-template <class V>
-GD_FN V at_least(V x, V bound) {
-  return bound > x ? bound : x;
-}
-
-template <class V>
-GD_FN V at_most(V x, V bound) {
-  return bound < x ? bound : x;
-}
-
 template <class V>
 GD_FN V magnitude(V x) {
   using Word = typename Format<Element<V>>::Word;
@@ -47,32 +36,39 @@ inline constexpr double kFactorial = N * kFactorial<N - 1>;
 template <>
 inline constexpr double kFactorial<0> = 1;
 
-// The sum of x^j / (First + j * Step)! up to the term with Last!.
-template <int First, int Step, int Last, class V>
-GD_FN V factorial_series(V x) {
-  constexpr Element<V> coefficient = 1 / kFactorial<First>;
-  if constexpr (First >= Last) {
+// The sum over j = First, First + Step, ... up to Last of kAt<j> x^((j - First) / Step).
+template <class Terms, int First, int Step, int Last, class V>
+GD_FN V horner(V x) {
+  constexpr Element<V> coefficient = Terms::template kAt<First>;
+  if constexpr (First + Step > Last) {
     return splat<V>(coefficient);
   } else {
-    return coefficient + x * factorial_series<First + Step, Step, Last>(x);
+    return coefficient + x * horner<Terms, First + Step, Step, Last>(x);
   }
 }
 
-// The sum of 2 x^(j - First) / (2 j + 1) for j from First to Last.
-template <int First, int Last, class V>
-GD_FN V atanh_series(V x) {
-  constexpr Element<V> coefficient = 2.0 / (2 * First + 1);
-  if constexpr (First == Last) {
-    return splat<V>(coefficient);
-  } else {
-    return coefficient + x * atanh_series<First + 1, Last>(x);
-  }
+// The same, with every other term in a chain of its own, which halves the latency.
+template <class Terms, int First, int Step, int Last, class V>
+GD_FN V series(V x) {
+  const V square = x * x;
+  return horner<Terms, First, 2 * Step, Last>(square) +
+         x * horner<Terms, First + Step, 2 * Step, Last>(square);
 }
+
+struct InverseFactorials {
+  template <int N>
+  static constexpr double kAt = 1 / kFactorial<N>;
+};
+
+struct TwiceInverses {
+  template <int N>
+  static constexpr double kAt = 2.0 / N;
+};
 
 // log((1 + s) / (1 - s)) for |s| <= 1/3.
 template <class V>
 GD_FN V twice_atanh(V s) {
-  return s * atanh_series<0, Format<Element<V>>::kAtanhTerms>(s * s);
+  return s * series<TwiceInverses, 1, 2, 2 * Format<Element<V>>::kAtanhTerms + 1>(s * s);
 }
 
 // Adding this rounds a small number to an integer, which lands in the low mantissa bits.
@@ -91,8 +87,8 @@ GD_FN V exponential(V x) {
   const Bits<V> both =
       reinterpret<Bits<V>>(rounded) - (reinterpret<typename F::Word>(kRounder<S>) - 2 * F::kBias);
   const Bits<V> half = both >> 1;
-  return factorial_series<0, 1, F::kExpTerms>(rest) * reinterpret<V>(half << F::kMantissa) *
-         reinterpret<V>((both - half) << F::kMantissa);
+  return series<InverseFactorials, 0, 1, F::kExpTerms>(rest) *
+         reinterpret<V>(half << F::kMantissa) * reinterpret<V>((both - half) << F::kMantissa);
 }
 
 // log(1 + x) for x in [0, 1].
@@ -119,12 +115,12 @@ GD_FN V logarithm(V x) {
 // sin(x) and cos(x) for |x| <= pi/2, to float accuracy.
 template <class V>
 GD_FN V sine(V x) {
-  return x * factorial_series<1, 2, 11>(-x * x);
+  return x * series<InverseFactorials, 1, 2, 11>(-x * x);
 }
 
 template <class V>
 GD_FN V cosine(V x) {
-  return factorial_series<0, 2, 12>(-x * x);
+  return series<InverseFactorials, 0, 2, 12>(-x * x);
 }
 
 }  // namespace groupdis

@@ -52,7 +52,7 @@ struct Taps {
 // gives zero padding without a test. A NaN position reads pixel 0 and gives NaN weights.
 template <class V>
 GD_FN Taps<V> taps(V position, int32_t length) {
-  const V inside = at_most(position > 0 ? position : V{}, splat<V>(length - 2));
+  const V inside = at_most(choose(position > 0, position, V{}), splat<V>(length - 2));
   const V first = truncated(inside), offset = position - first;
   return {first, at_least(1 - magnitude(offset), V{}), at_least(1 - magnitude(offset - 1), V{})};
 }

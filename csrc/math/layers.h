@@ -1,5 +1,4 @@
-// What follows a matrix product or a convolution: bias, leaky ReLU and dropout, in one pass each
-// way.
+// What follows a matrix product or a convolution: bias, activation and dropout, one pass each way.
 #pragma once
 
 #include "math/random.h"
@@ -7,19 +6,18 @@
 namespace groupdis {
 
 template <class A>
-struct Activation {
-  A slope;    // for negative inputs: 0 is ReLU, 1 is no activation
-  A dropout;  // the chance of dropping an element
+struct Dropout {
+  A chance;
   const int64_t* key;
 
   // Calls body(at, factor), where the factor is 0 for a dropped element.
   template <bool kDrop, class Row, class Body>
   GD_FN void each(const Row& row, int64_t width, const Body& body) const {
     if constexpr (kDrop) {
-      const A kept = 1 / (1 - dropout);
+      const A kept = 1 / (1 - chance);
       each_with_noise<Uniform>(row, width, *key, [&](auto at, auto uniform) GD_LAMBDA {
         using V = decltype(uniform);
-        body(at, uniform > dropout ? splat<V>(kept) : V{});
+        body(at, choose(uniform > chance, splat<V>(kept), V{}));
       });
     } else {
       row.each(width, [&](auto at) GD_LAMBDA { body(at, A(1)); });
@@ -27,22 +25,29 @@ struct Activation {
   }
 };
 
+template <class V>
+GD_FN V sigmoid(V x) {
+  return 1 / (1 + exponential(-x));
+}
+
+// SiLU, or else a leaky ReLU, which a slope of 0 makes a ReLU and one of 1 no activation.
 // `in` and `out` may be the same.
-template <class T, bool kDrop>
+template <class T, bool kSilu, bool kDrop>
 struct BiasActivation {
   Matrix<const T> in;
   const T* bias;
-  Activation<Acc<T>> activation;
+  Acc<T> slope;
+  Dropout<Acc<T>> dropout;
   Matrix<T> out;
   int64_t width;
 
   template <class Row>
   GD_FN void operator()(const Row& row) const {
-    const Acc<T> slope = activation.slope;
-    activation.template each<kDrop>(row, width, [&](auto at, auto factor) GD_LAMBDA {
+    dropout.template each<kDrop>(row, width, [&](auto at, auto factor) GD_LAMBDA {
       using V = typename decltype(at)::Value;
       const V x = at.load(in[row.index]) + at.load(bias);
-      at.store(out[row.index], (x < 0 ? (slope == 0 ? V{} : x * slope) : x) * factor);
+      const V y = kSilu ? x * sigmoid(x) : at_least(x, slope == 0 ? V{} : x * slope);
+      at.store(out[row.index], y * factor);
     });
   }
 };
@@ -51,26 +56,28 @@ struct BiasActivation {
 template <class T>
 struct ReplayDropout {
   Matrix<const T> in;
-  Activation<Acc<T>> activation;
+  Dropout<Acc<T>> dropout;
   Matrix<T> out;
   int64_t width;
 
   template <class Row>
   GD_FN void operator()(const Row& row) const {
-    activation.template each<true>(row, width, [&](auto at, auto factor) GD_LAMBDA {
+    dropout.template each<true>(row, width, [&](auto at, auto factor) GD_LAMBDA {
       at.store(out[row.index], at.load(in[row.index]) * factor);
     });
   }
 };
 
-// A launch row stands for this many rows wherever columns are summed.
+// A launch row of the backward pass stands for this many rows, whose columns it sums.
 constexpr int64_t kRowsPerSum = 16;
 
-// The output's sign gives the activation's slope. After a ReLU it also tells what was dropped, so
-// no mask is stored or drawn again. `grad` and `grad_in` may be the same.
-template <class T>
+// For SiLU, `saved` is the input. Otherwise it is the output, whose sign gives the slope; after a
+// ReLU that also tells what was dropped, so no mask is stored or drawn again.
+// `grad` and `grad_in` may be the same.
+template <class T, bool kSilu>
 struct BiasActivationBackward {
-  Matrix<const T> grad, out;
+  Matrix<const T> grad, saved;
+  const T* bias;
   Acc<T> positive_slope, negative_slope;
   Matrix<T> grad_in;
   Matrix<Acc<T>> column_sums;  // null unless wanted
@@ -83,7 +90,14 @@ struct BiasActivationBackward {
       using V = typename decltype(at)::Value;
       V total{};
       for (int64_t i = begin; i < end; ++i) {
-        const V slope = at.load(out[i]) <= 0 ? splat<V>(negative_slope) : splat<V>(positive_slope);
+        V slope;
+        if constexpr (kSilu) {
+          const V x = at.load(saved[i]) + at.load(bias), gate = sigmoid(x);
+          slope = gate + gate * x * (1 - gate);
+        } else {
+          slope =
+              choose(at.load(saved[i]) <= 0, splat<V>(negative_slope), splat<V>(positive_slope));
+        }
         const V result = at.load(grad[i]) * slope;
         at.store(grad_in[i], result);
         total += result;

@@ -10,14 +10,20 @@ struct LossTerm {
   V loss, slope;
 };
 
+template <class V>
+GD_FN LossTerm<V> softplus(V x) {
+  const V tail = exponential(-magnitude(x));
+  return {at_least(x, V{}) + log_one_plus(tail), choose(x > 0, splat<V>(1), tail) / (1 + tail)};
+}
+
 // softplus(x) - x * target. Split at zero so that no two large numbers are subtracted.
 template <class V>
 GD_FN LossTerm<V> bernoulli(V x, V target) {
   const V tail = exponential(-magnitude(x));
   const V unlikely = tail / (1 + tail);  // sigmoid(-|x|)
   const auto positive = x > 0;
-  const V miss = positive ? 1 - target : -target;
-  return {x * miss + log_one_plus(tail), miss + (positive ? -unlikely : unlikely)};
+  const V miss = choose(positive, 1 - target, -target);
+  return {x * miss + log_one_plus(tail), miss + choose(positive, -unlikely, unlikely)};
 }
 
 template <class V>
@@ -76,12 +82,10 @@ struct AdversarialLoss {
     for (int label = 0; label < 2; ++label) {
       const Logits<T> side = label ? real : fake;
       total += side.sum(row, [&](auto, auto x, int64_t) GD_LAMBDA {
-        // Against label 1 the loss is softplus(-x); at_least keeps an infinite logit from NaN.
-        using V = decltype(x);
         const Acc<T> sign = label ? -1 : 1;
-        const V margin = at_least(x * sign, splat<V>(Format<Acc<T>>::kLowest));
-        const auto term = bernoulli(margin, V{});
-        return LossTerm<V>{term.loss, term.slope * sign};
+        auto term = softplus(x * sign);
+        term.slope = term.slope * sign;
+        return term;
       });
     }
     if (row.leads()) partial[row.index] = total;

@@ -25,6 +25,12 @@ struct MeanRule {
     return State<typename At::Value, 1>{{at.load(in[row])}};
   }
 
+  template <class Row>
+  GD_FN void expect(const Row& row, int64_t member, int64_t width) const {
+    row.expect(in[member], width);
+    row.expect(out[member], width);
+  }
+
   template <class S>
   static GD_FN S merge(S a, S b) {
     return {{a.part[0] + b.part[0]}};
@@ -80,14 +86,21 @@ struct GaussianRule {
     return State<V, 3>{{kProduct ? -value : value, splat<V>(1), at.load(mu[row])}};
   }
 
+  template <class Row>
+  GD_FN void expect(const Row& row, int64_t member, int64_t width) const {
+    row.expect(mu[member], width);
+    row.expect(logvar[member], width);
+  }
+
   template <class V>
   static GD_FN State<V, 3> merge(State<V, 3> a, State<V, 3> b) {
     const auto b_leads = b.part[0] > a.part[0];
     // The floor keeps subnormal numbers, which are slow, out of the merge with an empty state.
     const V ratio =
         exponential(at_least(-magnitude(a.part[0] - b.part[0]), splat<V>(-kNegligible)));
-    const V scale_a = b_leads ? ratio : splat<V>(1), scale_b = b_leads ? splat<V>(1) : ratio;
-    return {{b_leads ? b.part[0] : a.part[0], scale_a * a.part[1] + scale_b * b.part[1],
+    const V one = splat<V>(1);
+    const V scale_a = choose(b_leads, ratio, one), scale_b = choose(b_leads, one, ratio);
+    return {{at_least(a.part[0], b.part[0]), scale_a * a.part[1] + scale_b * b.part[1],
              kProduct ? scale_a * a.part[2] + scale_b * b.part[2] : a.part[2] + b.part[2]}};
   }
 

@@ -81,7 +81,7 @@ struct SampleBackward {
       const auto g = gaussians.load(at, i);
       V from_z = grad_z ? at.load(grad_z[i]) : V{};
       if (grad_z && at.reaches(first_pooled)) {
-        from_z = at.before(first_pooled) ? from_z : at.load(grad_mu[i]);
+        from_z = choose(at.before(first_pooled), from_z, at.load(grad_mu[i]));
       }
       // Not a product with zero: the KL's terms may have overflowed while z is still finite.
       const V pull = grad_kl ? from_kl * g.offset * g.precision : V{};

@@ -52,7 +52,7 @@ struct Span {
 struct Segments {
   const int64_t* order;    // row numbers, group by group, ascending within a group
   const int64_t* offsets;  // group g has order[offsets[g]] to order[offsets[g + 1] - 1]
-  int64_t groups;
+  int64_t rows, groups;
   int64_t tiles;
   int tile_bits;  // a tile has 2^tile_bits positions
 
@@ -75,7 +75,8 @@ struct State {
 };
 
 // A Rule has kSize, the number of running values; empty<V>(); member(at, row), the state of one
-// row; merge(a, b); and finish(at, group, span, state).
+// row; expect(row, member, width), to prefetch; merge(a, b); and
+// finish(at, group, span, state).
 template <class A, class Rule>
 struct SegmentReduction {
   Rule rule;
@@ -83,10 +84,15 @@ struct SegmentReduction {
   int64_t width;
   Matrix<A> partial;  // Rule::kSize rows for each tile
 
-  template <class At, class S>
-  GD_FN S add_members(At at, S state, int64_t begin, int64_t end) const {
-    GD_UNROLL(4)
+  template <class Row, class At, class S>
+  GD_FN S add_members(const Row& row, At at, S state, int64_t begin, int64_t end) const {
+    // Members lie anywhere, so no hardware prefetcher can guess the next ones.
+    constexpr int64_t kAhead = 16;
+    const bool first_columns = at.starts_row();
     for (int64_t i = begin; i < end; ++i) {
+      if (first_columns && i + kAhead < segments.rows) {
+        rule.expect(row, segments.order[i + kAhead], width);
+      }
       state = rule.merge(state, rule.member(at, segments.order[i]));
     }
     return state;
@@ -102,7 +108,7 @@ struct ReduceTiles : SegmentReduction<A, Rule> {
     if (!this->segments.inside_one_group(tile)) return;
     row.each(this->width, [&](auto at) GD_LAMBDA {
       const auto empty = Rule::template empty<typename decltype(at)::Value>();
-      const auto state = this->add_members(at, empty, tile << bits, (tile + 1) << bits);
+      const auto state = this->add_members(row, at, empty, tile << bits, (tile + 1) << bits);
       for (int k = 0; k < Rule::kSize; ++k) {
         at.store(this->partial[tile * Rule::kSize + k], state.part[k]);
       }
@@ -118,9 +124,9 @@ struct ReduceGroups : SegmentReduction<A, Rule> {
     const int bits = this->segments.tile_bits;
     row.each(this->width, [&](auto at) GD_LAMBDA {
       auto state = Rule::template empty<typename decltype(at)::Value>();
-      state = this->add_members(at, state, span.begin, span.tiled_begin);
+      state = this->add_members(row, at, state, span.begin, span.tiled_begin);
       if (span.tiled_begin < span.end) {
-        state = this->add_members(at, state, span.tiled_end, span.end);
+        state = this->add_members(row, at, state, span.tiled_end, span.end);
         for (int64_t tile = span.tiled_begin >> bits; tile < span.tiled_end >> bits; ++tile) {
           decltype(state) tiled;
           for (int k = 0; k < Rule::kSize; ++k) {

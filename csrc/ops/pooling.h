@@ -15,7 +15,7 @@ void broadcast_means(Call& call, const Tensor& index, Matrix<const T> in, Matrix
     segments.groups = bound<false>(segments.offsets, segments.groups, rows);
   }
   const MeanRule<T> rule{in, out, segments, call.scratch<A>(segments.tiles, width)};
-  reduce_segments<A, MeanRule<T>>(call, {rule, segments, width, rule.partial}, rows, 3);
+  reduce_segments<A, MeanRule<T>>(call, {rule, segments, width, rule.partial}, 3);
   call.map<A>(segments.tiles, width, 2 << segments.tile_bits, BroadcastTiles<T>{rule, width});
 }
 
@@ -61,7 +61,7 @@ inline std::tuple<Tensor, Tensor, Tensor> pool_gaussians(const Tensor& mu, const
       const Rule rule{call.input<T>(mu, rows, width), call.input<T>(logvar, rows, width), pooled_mu,
                       pooled_logvar};
       const Matrix<A> partial = call.scratch<A>(segments.tiles * Rule::kSize, width);
-      reduce_segments<A, Rule>(call, {rule, segments, width, partial}, rows, 10);
+      reduce_segments<A, Rule>(call, {rule, segments, width, partial}, 10);
     });
     return std::tuple{pooled_mu.tensor, pooled_logvar.tensor, index};
   });

@@ -23,6 +23,7 @@ void register_ops(Library& library) {
   GD_REGISTER(adversarial_loss);
   GD_REGISTER(bias_activation_);
   GD_REGISTER(bias_activation_backward);
+  GD_REGISTER(fold_patches_);
   GD_REGISTER(adam_);
   GD_REGISTER(gather_images_);
 #undef GD_REGISTER

@@ -77,17 +77,17 @@ inline Segments read_segments(Call& call, const Tensor& index, int64_t rows) {
   while (int64_t{4} << 2 * bits < rows) ++bits;
   // A small batch is not worth the launches for tiles.
   const int64_t tiles = rows > 256 ? rows >> bits : 0;
-  return {order, order + rows, index.numel() - rows - 1, tiles, bits};
+  return {order, order + rows, rows, index.numel() - rows - 1, tiles, bits};
 }
 
 // `cost` is that of merging one member, in additions.
 template <class A, class Rule>
-void reduce_segments(const Call& call, const SegmentReduction<A, Rule>& reduction, int64_t rows,
-                     int64_t cost) {
+void reduce_segments(const Call& call, const SegmentReduction<A, Rule>& reduction, int64_t cost) {
   const Segments& segments = reduction.segments;
   call.map<A>(segments.tiles, reduction.width, cost << segments.tile_bits,
               ReduceTiles<A, Rule>{reduction});
-  call.map<A>(segments.groups, reduction.width, cost * (1 + rows / greater(segments.groups, 1)),
+  call.map<A>(segments.groups, reduction.width,
+              cost * (1 + segments.rows / greater(segments.groups, 1)),
               ReduceGroups<A, Rule>{reduction});
 }
 

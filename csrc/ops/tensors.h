@@ -63,7 +63,9 @@ class Call : public Launcher {
     TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(),
                                                     dtype_code<T>(), device_.first, device_.second,
                                                     &handle));
-    return Tensor(handle);
+    const Tensor tensor(handle);
+    prepare(tensor, tensor.numel() * sizeof(T));
+    return tensor;
   }
 
   template <class T>

@@ -28,18 +28,23 @@ def backend(name: str) -> Iterator[None]:
         _native = before
 
 
+def has_kernels(device: torch.device) -> bool:
+    """Say whether groupdis has kernels for this kind of device, whether or not they were built."""
+    return device.type in ("cpu", "meta") or (device.type == "cuda" and torch.version.hip is None)
+
+
 def use_kernel(tensor: Tensor) -> bool:
     """Say whether an op on `tensor` runs natively. Devices without kernels get the twin."""
     if not _native or tensor.is_cpu:
         return _native
-    if tensor.is_cuda and torch.version.hip is None:
-        if not has_cuda_kernels:
-            raise RuntimeError(
-                "groupdis was built without CUDA kernels because nvcc was not found. Reinstall it "
-                "with nvcc on PATH, or choose plain PyTorch: --backend torch, ops.backend('torch')."
-            )
-        return True
-    return tensor.is_meta
+    if not has_kernels(tensor.device):
+        return False
+    if tensor.is_cuda and not has_cuda_kernels:
+        raise RuntimeError(
+            "groupdis was built without CUDA kernels because nvcc was not found. Reinstall it "
+            "with nvcc on PATH, or choose plain PyTorch: --backend torch, ops.backend('torch')."
+        )
+    return True
 
 
 def draw_key(like: Tensor) -> Tensor:

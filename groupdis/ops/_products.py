@@ -5,14 +5,13 @@ the two gradients. Results have their channels last in memory, as the bias kerne
 """
 
 from collections.abc import Callable
-from functools import wraps
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from groupdis.ops._native import build, instruction_set
+from groupdis.ops._native import build, instruction_set, kernels
 
 _CPU_HAS_BFLOAT16 = bool(build.bfloat16_instructions) and instruction_set == "avx512"
 
@@ -37,13 +36,13 @@ def channels_last(x: Tensor) -> Tensor:
 def _widened_where_slow(product: Callable) -> Callable:
     """Without instructions for 16-bit products, a CPU is many times faster through float32."""
 
-    @wraps(product)
     def run(*arguments: Any) -> Any:
         first = arguments[0]
         native = _CPU_HAS_BFLOAT16 and first.dtype is torch.bfloat16
         if first.itemsize > 2 or not first.is_cpu or native:
             return product(*arguments)
-        result = product(*[a.float() if isinstance(a, Tensor) else a for a in arguments])
+        with torch.autocast("cpu", enabled=False):
+            result = product(*[a.float() if isinstance(a, Tensor) else a for a in arguments])
         if isinstance(result, Tensor):
             return result.to(first.dtype)
         return [None if part is None else part.to(first.dtype) for part in result]
@@ -66,59 +65,66 @@ def _times_transposed(a: Tensor, b: Tensor) -> Tensor:
     return F.linear(a, b)
 
 
-class Identity:
-    @staticmethod
-    def forward(x: Tensor, weight: None) -> Tensor:
-        return x.clone(
-            memory_format=torch.channels_last if x.ndim == 4 else torch.contiguous_format
-        )
+class Identity(NamedTuple):
+    def forward(self, x: Tensor, weight: None) -> Tensor:
+        layout = torch.channels_last if x.ndim == 4 else torch.contiguous_format
+        return x.clone(memory_format=layout)
 
-    @staticmethod
-    def backward(grad: Tensor, x: Tensor, weight: None, for_x: bool, for_weight: bool) -> tuple:
+    def backward(self, grad: Tensor, x: None, weight: None, for_x: bool, for_weight: bool) -> Any:
         return grad, None
 
 
-class Dense:
-    forward = staticmethod(_times_transposed)
+class Dense(NamedTuple):
+    def forward(self, x: Tensor, weight: Tensor) -> Tensor:
+        return _times_transposed(x, weight)
 
-    @staticmethod
-    def backward(grad: Tensor, x: Tensor, weight: Tensor, for_x: bool, for_weight: bool) -> tuple:
+    def backward(
+        self, grad: Tensor, x: Tensor, weight: Tensor, for_x: bool, for_weight: bool
+    ) -> Any:
         return (
             _times_transposed(grad, weight.T) if for_x else None,
             _times_transposed(grad.T, x.T) if for_weight else None,
         )
 
 
-@_widened_where_slow
-def _convolve(x: Tensor, weight: Tensor, transposed: bool) -> Tensor:
-    out = torch.convolution(x, weight, None, (2, 2), (1, 1), (1, 1), transposed, (0, 0), 1)
-    return channels_last(out)
+class Convolution(NamedTuple):
+    """Of size 4 x 4, stride 2 and padding 1."""
+
+    transposed: bool
+    extra: tuple[int, int] = (0, 0)
+
+    def forward(self, x: Tensor, weight: Tensor) -> Tensor:
+        if self.transposed and x.is_cpu and weight.shape[1] <= 4 and x.numel():
+            return _fold(x, weight, self.extra)
+        return channels_last(_convolution(x, weight, None, *self._geometry()))
+
+    def backward(
+        self, grad: Tensor, x: Tensor, weight: Tensor, for_x: bool, for_weight: bool
+    ) -> Any:
+        wanted = for_x, for_weight, False
+        return _convolution_backward(grad, x, weight, None, *self._geometry(), wanted)[:2]
+
+    def _geometry(self) -> tuple:
+        return (2, 2), (1, 1), (1, 1), self.transposed, self.extra, 1
+
+
+_convolution = _widened_where_slow(torch.ops.aten.convolution.default)
+_convolution_backward = _widened_where_slow(torch.ops.aten.convolution_backward.default)
 
 
 @_widened_where_slow
-def convolution_gradients(
-    grad: Tensor, x: Tensor, weight: Tensor, transposed: bool, wanted: tuple[bool, bool]
-) -> Any:
-    return torch.ops.aten.convolution_backward(
-        grad, x, weight, None, (2, 2), (1, 1), (1, 1), transposed, (0, 0), 1, (*wanted, False)
-    )[:2]
+def _fold(x: Tensor, weight: Tensor, extra: tuple[int, int]) -> Tensor:
+    """A transposed convolution to few channels, as a matrix product whose patches are then added.
 
-
-class Halving:
-    @staticmethod
-    def forward(x: Tensor, weight: Tensor) -> Tensor:
-        return _convolve(x, weight, False)
-
-    @staticmethod
-    def backward(grad: Tensor, x: Tensor, weight: Tensor, for_x: bool, for_weight: bool) -> tuple:
-        return convolution_gradients(grad, x, weight, False, (for_x, for_weight))
-
-
-class Doubling:
-    @staticmethod
-    def forward(x: Tensor, weight: Tensor) -> Tensor:
-        return _convolve(x, weight, True)
-
-    @staticmethod
-    def backward(grad: Tensor, x: Tensor, weight: Tensor, for_x: bool, for_weight: bool) -> tuple:
-        return convolution_gradients(grad, x, weight, True, (for_x, for_weight))
+    oneDNN spreads output channels over SIMD lanes, so with 1 or 3 it is five times slower than this.
+    """
+    count, _, height, width = x.shape
+    shape = count, weight.shape[1], 2 * height + extra[0], 2 * width + extra[1]
+    out = torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=torch.channels_last)
+    taps = weight.permute(0, 2, 3, 1).flatten(1)
+    pixels = x.permute(0, 2, 3, 1)
+    run = max(1, (1 << 20) // (height * width * taps.shape[1]))  # so that patches stay in the cache
+    for start in range(0, count, run):
+        patches = _times_transposed(pixels[start : start + run].flatten(0, 2), taps.T)
+        kernels.fold_patches_.default(out[start : start + run].permute(0, 2, 3, 1), patches)
+    return out

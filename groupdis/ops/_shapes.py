@@ -89,10 +89,21 @@ def _adversarial_loss(
 
 @_fake(kernels.bias_activation_backward.default)
 def _bias_activation_backward(
-    grad: Tensor, out: Tensor, slope: float, dropout: float, key: Tensor | None, for_bias: bool
+    grad: Tensor,
+    saved: Tensor,
+    bias: Tensor,
+    slope: float,
+    dropout: float,
+    key: Tensor | None,
+    for_bias: bool,
 ) -> tuple[Tensor, Tensor]:
-    return torch.empty_like(out), out.new_empty(out.shape[1] if for_bias else 0)
+    return torch.empty_like(saved), saved.new_empty(saved.shape[1] if for_bias else 0)
 
 
-for _in_place in (kernels.bias_activation_, kernels.adam_, kernels.gather_images_):
+for _in_place in (
+    kernels.bias_activation_,
+    kernels.fold_patches_,
+    kernels.adam_,
+    kernels.gather_images_,
+):
     _fake(_in_place.default, lambda *arguments: None)

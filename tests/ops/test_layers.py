@@ -1,7 +1,9 @@
+from functools import partial
+
 import pytest
 import torch
 
-from groupdis import ops
+from groupdis import ops, reference
 from groupdis.ops import _products
 from tests.ops.cases import DTYPES, TOLERANCE, assert_matches_float64, assert_near
 
@@ -12,8 +14,8 @@ def leaves(*shapes, dtype, device):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("slope", [0, 0.25, 1])
-def test_bias_activation(dtype, slope, device):
+@pytest.mark.parametrize("activation", ops.ACTIVATIONS)
+def test_bias_activation(dtype, activation, device):
     for shape in [
         (0, 4),
         (3, 0),
@@ -25,11 +27,11 @@ def test_bias_activation(dtype, slope, device):
         (2, 1, 3, 3),
     ]:
         inputs = leaves(shape, shape[1:2], dtype=dtype, device=device)
-        assert_matches_float64(lambda x, b: (ops.bias_activation(x, b, slope),), inputs)
+        assert_matches_float64(lambda x, b: (ops.bias_activation(x, b, activation),), inputs)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("slope", [0, 1])
+@pytest.mark.parametrize("activation", ["relu", "silu"])
 @pytest.mark.parametrize(
     ("op", "shapes"),
     [
@@ -39,14 +41,16 @@ def test_bias_activation(dtype, slope, device):
         (ops.halving_conv, [(2, 1, 7, 2), (4, 1, 4, 4), (4,)]),
         (ops.doubling_conv, [(2, 5, 3, 4), (5, 9, 4, 4), (9,)]),
         (ops.doubling_conv, [(3, 5, 3, 17), (5, 3, 4, 4), (3,)]),
+        (partial(ops.doubling_conv, extra=(1, 0)), [(2, 5, 3, 4), (5, 9, 4, 4), (9,)]),
+        (partial(ops.doubling_conv, extra=(1, 1)), [(2, 5, 3, 4), (5, 2, 4, 4), (2,)]),
         (ops.doubling_conv, [(2, 8, 1, 1), (8, 1, 4, 4), (1,)]),
         (ops.doubling_conv, [(0, 8, 2, 2), (8, 1, 4, 4), (1,)]),
     ],
 )
-def test_layers(op, shapes, slope, dtype, device, monkeypatch):
+def test_layers(op, shapes, activation, dtype, device, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     inputs = leaves(*shapes, dtype=dtype, device=device)
-    assert_matches_float64(lambda *x: (op(*x, slope),), inputs, slack=2)
+    assert_matches_float64(lambda *x: (op(*x, activation),), inputs, slack=2)
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
@@ -54,19 +58,19 @@ def test_linear_through_onednn(monkeypatch):
     monkeypatch.setattr(_products, "_PREFER_ONEDNN", True)
     monkeypatch.setattr(_products, "_ONEDNN_FROM", 1)
     inputs = leaves((20, 18), (33, 18), (33,), dtype=torch.float32, device="cpu")
-    assert_matches_float64(lambda *x: (ops.linear(*x, 0),), inputs)
+    assert_matches_float64(lambda *x: (ops.linear(*x, "relu"),), inputs)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("slope", [0, 0.25, 1])
+@pytest.mark.parametrize("activation", ops.ACTIVATIONS)
 @pytest.mark.parametrize("width", [1, 33, 1025])
-def test_dropout_uses_one_mask_both_ways(dtype, slope, width, device):
+def test_dropout_uses_one_mask_both_ways(dtype, activation, width, device):
     x, bias = leaves((19, width), (width,), dtype=dtype, device=device)
     torch.manual_seed(5)
-    mask = ops.bias_activation(torch.ones_like(x), torch.zeros_like(bias), 0, 0.5).double()
+    mask = ops.bias_activation(torch.ones_like(x), torch.zeros_like(bias), "relu", 0.5).double()
     torch.manual_seed(5)
-    out = ops.bias_activation(x, bias, slope, 0.5)
-    expected = torch.nn.functional.leaky_relu(x.double() + bias.double(), slope) * mask
+    out = ops.bias_activation(x, bias, activation, 0.5)
+    expected = reference.bias_activation(x.double(), bias.double(), activation) * mask
     assert_near(out, expected, TOLERANCE[dtype])
     weights = torch.randn_like(out)
     grads = torch.autograd.grad(out, (x, bias), weights)
@@ -79,7 +83,7 @@ def test_dropout_uses_one_mask_both_ways(dtype, slope, width, device):
 @pytest.mark.parametrize("dropout", [0.1, 0.5, 0.9])
 def test_dropout_rate_and_scale(dropout, device):
     ones = torch.ones(500, 100, device=device)
-    first, second = (ops.bias_activation(ones, ones[0] * 0, 0, dropout) for _ in range(2))
+    first, second = (ops.bias_activation(ones, ones[0] * 0, "relu", dropout) for _ in range(2))
     assert first.unique().tolist() == pytest.approx([0, 1 / (1 - dropout)])
     assert (first == 0).float().mean().item() == pytest.approx(dropout, abs=0.01)
     both = ((first == 0) & (second == 0)).float().mean().item()
@@ -89,4 +93,4 @@ def test_dropout_rate_and_scale(dropout, device):
 @pytest.mark.parametrize("dropout", [0, 0.5])
 def test_nan_goes_through_relu(dropout, device):
     x = torch.full((4, 9), torch.nan, device=device)
-    assert ops.bias_activation(x, torch.zeros(9, device=device), 0, dropout).isnan().all()
+    assert ops.bias_activation(x, torch.zeros(9, device=device), "relu", dropout).isnan().all()

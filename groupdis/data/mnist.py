@@ -1,0 +1,71 @@
+"""MNIST: the sample that ships with the package, or all of it from a torchvision root."""
+
+import gzip
+import zlib
+from importlib.resources import files
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+class Digits(NamedTuple):
+    images: Tensor  # uint8 (N, 1, 28, 28)
+    labels: Tensor  # int64 (N,)
+
+
+def load_mnist(root: Path | str | None = None, download: bool = False) -> tuple[Digits, Digits]:
+    """Return the training and test digits: with no `root`, 10,000 and 2,000 of them.
+
+    `root` holds MNIST/raw, with the four files gzipped or not. Only `download` writes there.
+    """
+    if root is None:
+        with (files("groupdis.data") / "mnist_sample.npz").open("rb") as file:
+            arrays = dict(np.load(file))
+    else:
+        folder = Path(root) / "MNIST/raw"
+        names = {
+            f"{split}_{kind}": f"{prefix}-{kind}-idx{dims}-ubyte"
+            for split, prefix in [("train", "train"), ("test", "t10k")]
+            for kind, dims in [("images", 3), ("labels", 1)]
+        }
+        if download and not all(_find(folder / name) for name in names.values()):
+            from torchvision.datasets import MNIST
+
+            MNIST(root, download=True)
+        arrays = {key: _read_idx(folder / name) for key, name in names.items()}
+    train, test = (
+        Digits(
+            torch.tensor(arrays[f"{split}_images"]).unsqueeze(1),
+            torch.tensor(arrays[f"{split}_labels"]).long(),
+        )
+        for split in ("train", "test")
+    )
+    for images, labels in (train, test):
+        if len(images) != len(labels):
+            raise ValueError(f"{root} has {len(labels)} labels for {len(images)} images")
+    return train, test
+
+
+def _find(path: Path) -> Path | None:
+    return next((p for p in (path, path.with_suffix(".gz")) if p.is_file()), None)
+
+
+def _read_idx(path: Path) -> np.ndarray:
+    """torchvision's reader needs the files unpacked, which a read-only folder does not allow."""
+    found = _find(path)
+    if found is None:
+        raise FileNotFoundError(f"neither {path} nor its .gz exists; --download fetches MNIST")
+    try:
+        raw = gzip.decompress(found.read_bytes()) if found != path else found.read_bytes()
+        dims = 3 if "images" in path.name else 1
+        if raw[:4] != bytes([0, 0, 8, dims]):
+            raise ValueError(f"it starts with {raw[:16]!r}")
+        shape = np.frombuffer(raw, ">u4", dims, offset=4)
+        return np.frombuffer(raw, np.uint8, offset=4 + 4 * dims).reshape(shape)
+    except (gzip.BadGzipFile, EOFError, zlib.error, ValueError) as error:
+        raise ValueError(
+            f"{found} is damaged or not an MNIST file ({error}). Delete it and use --download."
+        ) from error

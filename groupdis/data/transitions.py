@@ -1,0 +1,1 @@
+AugmentedImages = Jitter = RecordedTransitions = None

@@ -1,0 +1,149 @@
+"""What the trainer, and users, can ask of every model."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, is_dataclass
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from groupdis import ops
+from groupdis.data import Source
+from groupdis.nn import Decoder, Encoder, Network
+
+Losses = dict[str, Tensor]
+Phase = Callable[[Any], Losses]
+
+# encode and decode work through runs of about this many image values, so their activations stay
+# within the cache on a CPU, and within bounded memory anywhere.
+_RUN_VALUES = {"cpu": 1 << 19, "other": 1 << 25}
+
+
+def as_network(network: Network | dict) -> Network:
+    return Network(**network) if isinstance(network, dict) else network
+
+
+class Model(nn.Module):
+    """An autoencoder that knows its losses. One training step, with any optimiser, is
+
+        model.set_progress(step / steps)
+        for phase in model.phases():
+            optimizer.zero_grad()
+            model.total(phase(batch)).backward()
+            optimizer.step()
+
+    A phase gives gradients only to the parameters that it trains.
+    """
+
+    encoder: Encoder
+    decoder: Decoder
+
+    def __init__(self, image_shape: Sequence[int], likelihood: str, **arguments: Any) -> None:
+        """`arguments` are the rest of those that would build the same model again."""
+        super().__init__()
+        if len(image_shape) != 3 or min(image_shape) < 1:
+            raise ValueError(f"image_shape must be (channels, height, width), got {image_shape}")
+        if likelihood not in ops.LIKELIHOODS:
+            raise ValueError(f"likelihood must be one of {ops.LIKELIHOODS}, got {likelihood!r}")
+        channels, height, width = image_shape
+        self.image_shape, self.likelihood = (channels, height, width), likelihood
+        self.arguments = {"image_shape": self.image_shape, "likelihood": likelihood} | {
+            name: asdict(value) if is_dataclass(value) else value  # type: ignore[arg-type]
+            for name, value in arguments.items()
+        }
+        self.loss_weights: dict[str, float] = {}
+        # By loss name: from the run's progress, in [0, 1), to a factor on that loss's weight.
+        self.schedules: dict[str, Callable[[float], float]] = {}
+
+    def phases(self) -> list[Phase]:
+        raise NotImplementedError
+
+    def declare_losses(self, weights: dict[str, float], changes: dict[str, float] | None) -> None:
+        """Weights are held in tensors, so that a schedule still acts under graph replay."""
+        self.loss_weights = dict(weights)
+        for name, weight in (changes or {}).items():
+            self._require_loss(name)
+            self.loss_weights[name] = weight
+        for name, weight in self.loss_weights.items():
+            self.register_buffer(f"{name}_weight", torch.tensor(float(weight)), persistent=False)
+
+    def set_progress(self, progress: float) -> None:
+        for name, schedule in self.schedules.items():
+            self._require_loss(name)
+            self._weight(name).fill_(self.loss_weights[name] * schedule(progress))
+
+    def total(self, losses: Losses) -> Tensor:
+        """Return the weighted sum of a phase's losses."""
+        weights = torch.stack([self._weight(name) for name in losses])
+        return (torch.stack(list(losses.values())) * weights).sum()
+
+    def check_source(self, source: Source) -> None:
+        """Raise if this model cannot be trained on `source`."""
+        if source.image_shape != self.image_shape:
+            raise ValueError(
+                f"the model takes images of shape {self.image_shape} "
+                f"but the data has {source.image_shape}"
+            )
+
+    def _weight(self, name: str) -> Tensor:
+        return getattr(self, f"{name}_weight")
+
+    def _require_loss(self, name: str) -> None:
+        if name not in self.loss_weights:
+            raise ValueError(f"no loss is called {name!r}; there are {list(self.loss_weights)}")
+
+    @torch.no_grad()
+    def _means(self, images: Tensor, dims: int) -> Tensor:
+        """Return the first `dims` outputs of the encoder, for images as users hold them."""
+        if not isinstance(images, Tensor):
+            raise TypeError(f"images must be a tensor, got {type(images).__name__}")
+        if images.shape[1:] != self.image_shape:
+            raise ValueError(
+                f"images must have shape (N, {', '.join(map(str, self.image_shape))}), "
+                f"got {tuple(images.shape)}"
+            )
+        if images.dtype is not torch.uint8 and not images.is_floating_point():
+            raise TypeError(f"images must be uint8, or floats in [0, 1], got {images.dtype}")
+        like = self.encoder.head.bias
+
+        def encode(run: Tensor) -> Tensor:
+            if run.dtype is torch.uint8:
+                run = run.to(like.device).to(like.dtype).div_(255)
+            elif len(run):
+                low, high = (bound.item() for bound in run.aminmax())
+                if not -1e-3 <= low <= high <= 1 + 1e-3:  # resampling may overshoot by a rounding
+                    raise ValueError(f"float images must lie in [0, 1], got [{low}, {high}]")
+            return self.encoder(run.to(like), drop=False)[:, :dims]
+
+        return self._in_runs(encode, images, like.device)
+
+    @torch.no_grad()
+    def _images(self, z: Tensor) -> Tensor:
+        like = self.encoder.head.bias
+
+        def decode(run: Tensor) -> Tensor:
+            out = self.decoder(run.to(like), drop=False)
+            return out.sigmoid_() if self.likelihood == "bernoulli" else out.clamp_(0, 1)
+
+        return self._in_runs(decode, z, like.device)
+
+    def _in_runs(
+        self, function: Callable[[Tensor], Tensor], rows: Tensor, device: torch.device
+    ) -> Tensor:
+        size = max(
+            1, _RUN_VALUES["cpu" if device.type == "cpu" else "other"] // prod(self.image_shape)
+        )
+        if len(rows) <= size:
+            return function(rows).contiguous()
+        first = function(rows[:size])
+        out = first.new_empty(len(rows), *first.shape[1:])
+        out[:size] = first
+        for start in range(size, len(rows), size):
+            out[start : start + size] = function(rows[start : start + size])
+        return out
+
+
+def check_codes(name: str, codes: Tensor, dims: int) -> None:
+    if codes.ndim != 2 or codes.shape[1] != dims:
+        raise ValueError(f"{name} must have shape (N, {dims}), got {tuple(codes.shape)}")
