@@ -76,6 +76,9 @@ class NinjaBuild(build_ext):
         keep = "-undefined,dynamic_lookup" if sys.platform == "darwin" else "--no-as-needed"
         cpu = [*cxx, *common, *host, "-ffp-contract=fast", "-Wno-psabi", f"-Wl,{keep}"]
 
+        if "clang" not in subprocess.check_output([*cxx, "--version"], text=True):
+            cpu += ["-fschedule-insns", "-fsched-pressure"]  # interleave the halves of a Pair
+
         jobs: dict[str, tuple[list[str], str]] = {}
         architectures = cuda_architectures(NVCC) if NVCC else []
         if NVCC:

@@ -34,10 +34,9 @@ def race(benchmark: Any) -> Callable[..., dict[str, float]]:
 
 
 @pytest.fixture
-def row(benchmark: Any) -> Callable[[str, dict[str, str]], None]:
+def row() -> Callable[[str, dict[str, str]], None]:
     def add(table: str, cells: dict[str, str]) -> None:
         _tables[table].append(cells)
-        benchmark.extra_info["row"] = cells
 
     return add
 

@@ -33,8 +33,10 @@ class Race:
         self.jobs = jobs
         self.calls = {}
         for name, job in jobs.items():
-            seconds_per_call(job, 2)
-            self.calls[name] = max(1, round(turn_seconds / seconds_per_call(job, 1)))
+            seconds = seconds_per_call(job, 1)
+            if seconds < turn_seconds:  # the first call may have been a cold one
+                seconds = seconds_per_call(job, 3)
+            self.calls[name] = max(1, round(turn_seconds / seconds))
         self.times: dict[str, list[float]] = {name: [] for name in jobs}
 
     def lap(self) -> None:

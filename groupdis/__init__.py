@@ -7,7 +7,18 @@ __path__ = extend_path(__path__, __name__)
 __version__ = "0.1.0"
 
 from groupdis import data, nn, ops, recipes
-from groupdis.models import GroupAAE
+from groupdis.models import VAE, ContextVAE, GroupAAE
 from groupdis.training import Settings, Trainer, load
 
-__all__ = ["GroupAAE", "Settings", "Trainer", "data", "load", "nn", "ops", "recipes"]
+__all__ = [
+    "VAE",
+    "ContextVAE",
+    "GroupAAE",
+    "Settings",
+    "Trainer",
+    "data",
+    "load",
+    "nn",
+    "ops",
+    "recipes",
+]

@@ -1,27 +1,52 @@
-"""Whole recipes: a model, the way its batches are made, and its optimiser's settings."""
+"""Whole recipes: a model, the way its batches are made, and its optimiser's settings.
 
+Each returns a `Trainer`. `model` changes the model's arguments, and further keywords change fields
+of `Settings`, whose seed also decides the initial weights.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from groupdis.data import ColoredImages, GroupedImages
-from groupdis.models import GroupAAE
+from groupdis.data import (
+    PAPER_ACTIONS,
+    AugmentedImages,
+    ColoredImages,
+    GroupedImages,
+    Jitter,
+    PlainImages,
+    Source,
+)
+from groupdis.data.actions import Action
+from groupdis.models import VAE, ContextVAE, GroupAAE
 from groupdis.nn import Network
 from groupdis.training import Settings, Trainer
+from groupdis.training.trainer import AnyModel
 
-THESIS = {
+Preset = TypeVar("Preset")
+
+_THESIS = {
     "network": Network(hidden=(1000, 1000, 1000), dropout=0.5, he_init=False),
     "discriminator": Network(hidden=(1000, 1000), dropout=0.5, he_init=False),
     "separate": False,
     # The thesis sums reconstruction over its batch of 100 but averages the adversarial losses.
     "loss_weights": {"reconstruction": 100},
 }
-# For each preset: the model's arguments, (groups per batch, members), and the optimiser.
+# The model's arguments, (groups per batch, members), and the optimiser.
 GROUP_PRESETS: dict[str, tuple[dict, tuple[int, int], Settings]] = {
-    "default": ({}, (16, 4), Settings(6000, 3e-3, (0.9, 0.99), 0.01, 100, 0.5)),
-    "thesis": (THESIS, (1, 100), Settings(1200, 2e-4)),
+    "default": ({}, (16, 4), Settings(4000, 3e-3, (0.9, 0.99), 0.01, 100, 0.5)),
+    "thesis": (_THESIS, (1, 100), Settings(1000, 2e-4)),
+}
+
+_VAE_SETTINGS = Settings(3500, 6e-3, (0.9, 0.99), 0.1, 60, 0.6)
+# The model's arguments, and the random warp of x1 and of its second view.
+CONTEXT_PRESETS: dict[str, tuple[dict, Jitter | None]] = {
+    "default": ({}, Jitter()),
+    "paper": ({"invariant": False}, None),
 }
 
 
@@ -32,18 +57,57 @@ def group_aae(
     model: dict[str, Any] | None = None,
     **settings: Any,
 ) -> Trainer[GroupAAE]:
-    """Return a trainer for a `GroupAAE` on uint8 `images` (N, C, H, W) with an id each in `groups`.
+    """Train on uint8 `images` (N, C, H, W) with an id each in `groups`.
 
-    Without `groups` the images must be grey, and are grouped by colouring them. `model` changes
-    arguments of `GroupAAE`, and `settings` changes fields of `Settings`.
+    Without `groups` the images must be grey, and are grouped by colouring them.
     """
-    if preset not in GROUP_PRESETS:
-        raise ValueError(f"preset must be one of {list(GROUP_PRESETS)}, got {preset!r}")
-    arguments, layout, defaults = GROUP_PRESETS[preset]
-    chosen = replace(defaults, **settings)
+    arguments, layout, defaults = _preset(GROUP_PRESETS, preset)
     source = (
         ColoredImages(images, *layout) if groups is None else GroupedImages(images, groups, *layout)
     )
+    return _trainer(
+        partial(GroupAAE, **arguments | (model or {})), source, replace(defaults, **settings)
+    )
+
+
+def context_vae(
+    images: Tensor,
+    actions: Sequence[Action] = PAPER_ACTIONS,
+    preset: str = "default",
+    model: dict[str, Any] | None = None,
+    **settings: Any,
+) -> Trainer[ContextVAE]:
+    """Train on uint8 `images` (N, C, H, W) and what `actions` make of them."""
+    arguments, jitter = _preset(CONTEXT_PRESETS, preset)
+    source = AugmentedImages(images, actions, jitter=jitter, views=jitter)
+    build = partial(ContextVAE, actions=actions, **arguments | (model or {}))
+    return _trainer(build, source, replace(_VAE_SETTINGS, **settings))
+
+
+def vae(
+    images: Tensor, augmented: bool = False, model: dict[str, Any] | None = None, **settings: Any
+) -> Trainer[VAE]:
+    """A baseline with the context VAE's networks and optimiser, which decodes as many images a step.
+
+    With `augmented` it is fed the default context recipe's x1 and x2.
+    """
+    source = (
+        AugmentedImages(images, PAPER_ACTIONS, jitter=Jitter())
+        if augmented
+        else PlainImages(images)
+    )
+    return _trainer(partial(VAE, **model or {}), source, replace(_VAE_SETTINGS, **settings))
+
+
+def _preset(presets: dict[str, Preset], name: str) -> Preset:
+    if name not in presets:
+        raise ValueError(f"preset must be one of {list(presets)}, got {name!r}")
+    return presets[name]
+
+
+def _trainer(
+    build: Callable[..., AnyModel], source: Source, settings: Settings
+) -> Trainer[AnyModel]:
     with torch.random.fork_rng([]):
-        torch.default_generator.manual_seed(chosen.seed)
-        return Trainer(GroupAAE(source.image_shape, **arguments | (model or {})), source, chosen)
+        torch.default_generator.manual_seed(settings.seed)
+        return Trainer(build(source.image_shape), source, settings)

@@ -5,9 +5,9 @@
 
 #ifdef __linux__
 #include <sys/mman.h>
+#include <unistd.h>
 #endif
 
-#include <atomic>
 #include <stdexcept>
 #include <string>
 
@@ -71,17 +71,12 @@ class Launcher {
   void map(int64_t rows, int64_t width, int64_t cost, const Kernel& kernel) const {
     // Waking the pool takes as long as about this many additions.
     constexpr int64_t kWorthSharing = 1 << 16;
-    const int64_t pieces = lesser(rows, rows * greater(width, 8) * cost / (kWorthSharing / 2));
-    const int64_t threads = pieces < 2 ? 1 : lesser(pieces, torch::stable::get_num_threads());
-    if (threads == 1) return run<A>(kernel, 0, rows);
-    // Threads take runs of rows as they become free, since groups make rows unequal.
-    const int64_t step = ceil_div(rows, lesser(pieces, threads * 8));
-    std::atomic<int64_t> next{0};
-    torch::stable::parallel_for(0, threads, 1, [&](int64_t, int64_t) {
-      for (int64_t begin; (begin = next.fetch_add(step, std::memory_order_relaxed)) < rows;) {
-        run<A>(kernel, begin, lesser(rows, begin + step));
-      }
-    });
+    const int64_t grain = ceil_div(kWorthSharing / 2, greater(width, 8) * greater(cost, 1));
+    if (rows < 2 * grain) return run<A>(kernel, 0, rows);
+    // Each thread gets one run of rows, as in PyTorch's own kernels, so that a row tends to stay in
+    // one core's cache from op to op.
+    torch::stable::parallel_for(0, rows, grain,
+                                [&](int64_t begin, int64_t end) { run<A>(kernel, begin, end); });
   }
 
   // The same for a kernel that calls row.sum.
@@ -90,14 +85,22 @@ class Launcher {
     map<A>(rows, width, cost, kernel);
   }
 
-  // Writing to fresh memory costs a fault per page, which takes longer than most kernels do. So,
-  // like NumPy, ask for huge pages under a large result.
+  // Writing to memory that malloc has just mapped costs a fault per page, which takes longer than
+  // most kernels do. So ask for huge pages under a large result, as NumPy does, and for all at
+  // once.
   static void prepare(const torch::stable::Tensor& fresh, int64_t bytes) {
-#ifdef MADV_HUGEPAGE
-    constexpr uintptr_t kPage = 4096;
-    if (bytes < 2 << 20) return;
-    const uintptr_t start = reinterpret_cast<uintptr_t>(fresh.data_ptr());
-    madvise(reinterpret_cast<void*>(start / kPage * kPage), bytes + start % kPage, MADV_HUGEPAGE);
+#if defined(MADV_HUGEPAGE) && defined(MADV_POPULATE_WRITE)
+    if (bytes < 1 << 19) return;
+    static const uintptr_t page = sysconf(_SC_PAGESIZE);
+    const uintptr_t address = reinterpret_cast<uintptr_t>(fresh.data_ptr());
+    char* first = reinterpret_cast<char*>(ceil_div(address, page) * page);
+    const size_t length = (bytes / page - 1) * page;
+    unsigned char resident = 1;
+    mincore(first + length - page, page, &resident);
+    if (resident & 1) return;
+    madvise(first, length, MADV_HUGEPAGE);
+    // Beyond this, huge pages cover nearly all, and the kernel's threads fault them in in parallel.
+    if (bytes < 1 << 25) madvise(first, length, MADV_POPULATE_WRITE);
 #endif
   }
 

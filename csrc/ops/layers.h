@@ -2,25 +2,47 @@
 // A `slope` below zero selects SiLU.
 #pragma once
 
+#include <algorithm>
+#include <numeric>
+
 #include "math/layers.h"
 #include "math/patches.h"
 #include "ops/tensors.h"
 
 namespace groupdis {
 
-template <class T>
-Matrix<T> channel_rows(const Call& call, const Tensor& x, const Tensor& like) {
-  STD_TORCH_CHECK(x.dim() > 1 && x.sizes().equals(like.sizes()), "groupdis: wrong shape");
-  STD_TORCH_CHECK(x.numel() == 0 || x.size(1) == 1 || x.stride(1) == 1,
-                  "groupdis: channels must lie last in memory");
-  return {call.dense<T>(x, x.numel()), x.size(1)};
-}
-
 template <class A>
 Dropout<A> read_dropout(Call& call, double chance, const MaybeTensor& key) {
   STD_TORCH_CHECK(chance == 0 || key, "groupdis: dropout needs a key");
   return {A(chance), call.flat<int64_t>(key, 1)};
 }
+
+// Rows of a few channels would leave most SIMD lanes idle, so the CPU takes several rows as one.
+template <class T>
+struct JoinedRows {
+  int64_t rows, width, channels;
+  const T* bias;
+
+  JoinedRows(Call& call, const Tensor& x, const Tensor& biases, double dropout)
+      : rows(x.numel() / greater(x.size(1), 1)),
+        width(x.size(1)),
+        channels(width),
+        bias(call.flat<T>(biases, width)) {
+    if (!Call::kOnHost || dropout > 0 || channels >= 16 || rows < 1024) return;
+    const int64_t joined = std::gcd(rows, int64_t{64});
+    T* repeated = call.scratch<T>(joined, channels).data;
+    for (int64_t i = 0; i < joined; ++i) std::copy_n(bias, channels, repeated + i * channels);
+    rows /= joined, width *= joined, bias = repeated;
+  }
+
+  template <class U>
+  Matrix<U> of(const Call& call, const Tensor& x, const Tensor& like) const {
+    STD_TORCH_CHECK(x.sizes().equals(like.sizes()), "groupdis: wrong shape");
+    STD_TORCH_CHECK(x.numel() == 0 || channels == 1 || x.stride(1) == 1,
+                    "groupdis: channels must lie last in memory");
+    return {call.dense<U>(x, rows * width), width};
+  }
+};
 
 // Without `x`, it works in place.
 inline void bias_activation_(const Tensor& out, const MaybeTensor& x, const Tensor& bias,
@@ -29,15 +51,14 @@ inline void bias_activation_(const Tensor& out, const MaybeTensor& x, const Tens
   with_float_type(out, [&](auto type) {
     using T = decltype(type);
     using A = Acc<T>;
-    const Matrix<T> results = channel_rows<T>(call, out, out);
-    const Matrix<const T> inputs = channel_rows<const T>(call, x ? *x : out, out);
-    const int64_t width = results.stride, rows = out.numel() / greater(width, 1);
+    const JoinedRows<T> view(call, out, bias, dropout);
+    const Matrix<T> results = view.template of<T>(call, out, out);
+    const Matrix<const T> inputs = view.template of<const T>(call, x ? *x : out, out);
+    const int64_t rows = view.rows, width = view.width;
     with_flag(slope < 0, [&](auto silu) {
       with_flag(dropout > 0, [&](auto drop) {
         const BiasActivation<T, decltype(silu)::value, decltype(drop)::value> kernel{
-            inputs,   call.flat<T>(bias, width),
-            A(slope), read_dropout<A>(call, dropout, key),
-            results,  width};
+            inputs, view.bias, A(slope), read_dropout<A>(call, dropout, key), results, width};
         call.map<A>(rows, drop ? quarter_of(width) : width, drop ? 64 : silu ? 8 : 2, kernel);
       });
     });
@@ -66,12 +87,13 @@ inline std::tuple<Tensor, Tensor> bias_activation_backward(const Tensor& grad, c
   return with_float_type(saved, [&](auto type) {
     using T = decltype(type);
     using A = Acc<T>;
-    const Matrix<const T> values = channel_rows<const T>(call, saved, saved);
-    const int64_t width = values.stride, rows = saved.numel() / greater(width, 1);
+    const JoinedRows<T> view(call, saved, bias, dropout);
+    const Matrix<const T> values = view.template of<const T>(call, saved, saved);
+    const int64_t rows = view.rows, width = view.width, channels = view.channels;
     const Tensor result = call.empty<T>(saved.sizes(), saved.strides());
-    const Tensor grad_bias = call.empty<T>({for_bias ? width : 0}, {1});
+    const Tensor grad_bias = call.empty<T>({for_bias ? channels : 0}, {1});
     const Matrix<T> grad_in{static_cast<T*>(result.data_ptr()), width};
-    Matrix<const T> from_above = channel_rows<const T>(call, grad, saved);
+    Matrix<const T> from_above = view.template of<const T>(call, grad, saved);
     A kept = 1 / (1 - dropout);
     if (dropout > 0 && slope != 0) {  // only a ReLU's output shows what was dropped
       call.map<A>(
@@ -85,10 +107,12 @@ inline std::tuple<Tensor, Tensor> bias_activation_backward(const Tensor& grad, c
     with_flag(slope < 0, [&](auto silu) {
       call.map<A>(runs, width, (silu ? 8 : 3) * kRowsPerSum,
                   BiasActivationBackward<T, decltype(silu)::value>{
-                      from_above, values, call.flat<T>(bias, width), kept, A(slope), grad_in, sums,
-                      rows, width});
+                      from_above, values, view.bias, kept, A(slope), grad_in, sums, rows, width});
     });
-    if (for_bias) sum_columns(call, sums, runs, width, static_cast<T*>(grad_bias.data_ptr()));
+    if (for_bias && channels > 0) {
+      sum_columns(call, {sums.data, channels}, runs * width / channels, channels,
+                  static_cast<T*>(grad_bias.data_ptr()));
+    }
     return std::tuple{result, grad_bias};
   });
 }

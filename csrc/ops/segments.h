@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <array>
+#include <utility>
 
 #include "math/segments.h"
 #include "ops/tensors.h"

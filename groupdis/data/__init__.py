@@ -4,8 +4,8 @@ from groupdis.data.actions import PAPER_ACTIONS, Affine, affine_maps
 from groupdis.data.feed import Feed
 from groupdis.data.groups import ColoredImages, GroupedImages, random_colors
 from groupdis.data.mnist import Digits, load_mnist
-from groupdis.data.source import GroupBatch, Source, TransitionBatch
-from groupdis.data.transitions import AugmentedImages, Jitter, RecordedTransitions
+from groupdis.data.source import GroupBatch, ImageBatch, Source, TransitionBatch
+from groupdis.data.transitions import AugmentedImages, Jitter, PlainImages, RecordedTransitions
 
 __all__ = [
     "PAPER_ACTIONS",
@@ -16,7 +16,9 @@ __all__ = [
     "Feed",
     "GroupBatch",
     "GroupedImages",
+    "ImageBatch",
     "Jitter",
+    "PlainImages",
     "RecordedTransitions",
     "Source",
     "TransitionBatch",

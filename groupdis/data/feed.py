@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from groupdis import ops
-from groupdis.data.source import GroupBatch, Plan, Source, TransitionBatch
+from groupdis.data.source import Batch, Plan, Source
 
 _PLANNED_STEPS = 64
 
@@ -62,7 +62,7 @@ class Feed:
                 labels.record_stream(self.stream)
                 self._slots.append(_Slot(images, labels, torch.cuda.Event(), torch.cuda.Event()))
 
-    def load(self, step: int) -> GroupBatch | TransitionBatch:
+    def load(self, step: int) -> Batch:
         if not self._slots:
             self._build(step, *self._buffers)
             return self.batch

@@ -21,11 +21,15 @@ class GroupBatch(NamedTuple):
 
 
 class TransitionBatch(NamedTuple):
-    """`images` holds x1, then any second views of x1, then x2 for the first len(actions) of x1."""
+    images: Tensor  # N of x1, then their N of x2, then N second views of x1 if there are any
+    actions: Tensor  # (N,)
 
+
+class ImageBatch(NamedTuple):
     images: Tensor
-    actions: Tensor
-    views: int = 1
+
+
+Batch = GroupBatch | TransitionBatch | ImageBatch
 
 
 class Plan(NamedTuple):
@@ -64,7 +68,7 @@ class Source(ABC):
     def plan(self, steps: int, generator: torch.Generator) -> Plan: ...
 
     @abstractmethod
-    def batch(self, images: Tensor, labels: Tensor) -> GroupBatch | TransitionBatch: ...
+    def batch(self, images: Tensor, labels: Tensor) -> Batch: ...
 
     def fingerprint(self) -> str:
         """Return a digest of the images and of how they are batched, to tell if they changed."""

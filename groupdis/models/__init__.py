@@ -1,8 +1,10 @@
 """The models: nn.Modules that know their losses."""
 
 from groupdis.models.base import Model
+from groupdis.models.context_vae import ContextVAE
 from groupdis.models.group_aae import Codes, GroupAAE
+from groupdis.models.vae import VAE
 
-MODELS: dict[str, type[Model]] = {model.__name__: model for model in (GroupAAE,)}
+MODELS: dict[str, type[Model]] = {model.__name__: model for model in (GroupAAE, ContextVAE, VAE)}
 
-__all__ = ["MODELS", "Codes", "GroupAAE", "Model"]
+__all__ = ["MODELS", "VAE", "Codes", "ContextVAE", "GroupAAE", "Model"]

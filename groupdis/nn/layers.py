@@ -1,5 +1,7 @@
 """PyTorch's layers, with their parameters and initialisation, run on the fused ops."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor, nn
 
@@ -20,13 +22,22 @@ class Dense(nn.Linear):
         super().__init__(in_features, out_features)
         self.activation, self.dropout = activation, dropout
 
-    def forward(self, x: Tensor, drop: bool = True, frozen: bool = False) -> Tensor:
-        """`drop=False` turns dropout off as eval() does. `frozen` spares the weights' gradient."""
-        weight, bias = self.weight, self.bias
-        if frozen:
-            weight, bias = weight.detach(), bias.detach()
-        dropout = self.dropout if drop and self.training else 0.0
-        return ops.linear(_match(x, weight), weight, bias, self.activation, dropout)
+    def forward(self, x: Tensor) -> Tensor:
+        return through([self], x)
+
+
+def through(layers: Iterable[Dense], x: Tensor, drop: bool = True, frozen: bool = False) -> Tensor:
+    """`drop=False` turns dropout off as eval() does. `frozen` spares the weights' gradients."""
+    arguments = [
+        (
+            layer.weight.detach() if frozen else layer.weight,
+            layer.bias.detach() if frozen else layer.bias,
+            layer.activation,
+            layer.dropout if drop and layer.training else 0.0,
+        )
+        for layer in layers
+    ]
+    return ops.mlp(_match(x, arguments[0][0]), arguments)
 
 
 class HalvingConv(nn.Conv2d):

@@ -8,7 +8,7 @@ from math import prod
 import torch
 from torch import Tensor, nn
 
-from groupdis.nn.layers import Dense, DoublingConv, HalvingConv
+from groupdis.nn.layers import Dense, DoublingConv, HalvingConv, through
 
 Shape = tuple[int, int, int]  # channels, height, width
 
@@ -56,9 +56,7 @@ class MLP(nn.ModuleList):
             _he_init(layers if last == "none" else list(self))
 
     def forward(self, x: Tensor, drop: bool = True, frozen: bool = False) -> Tensor:
-        for layer in self:
-            x = layer(x, drop, frozen)
-        return x
+        return through(self, x, drop, frozen)  # type: ignore[arg-type]
 
 
 class Encoder(nn.Module):

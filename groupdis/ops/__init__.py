@@ -5,7 +5,14 @@ from groupdis.ops._backend import BACKENDS, backend, has_kernels
 from groupdis.ops._products import fast_at_bfloat16
 from groupdis.ops.adam import adam_
 from groupdis.ops.images import gather_images
-from groupdis.ops.layers import ACTIVATIONS, bias_activation, doubling_conv, halving_conv, linear
+from groupdis.ops.layers import (
+    ACTIVATIONS,
+    bias_activation,
+    doubling_conv,
+    halving_conv,
+    linear,
+    mlp,
+)
 from groupdis.ops.losses import LIKELIHOODS, discriminator_loss, generator_loss, reconstruction_loss
 from groupdis.ops.pooling import group_mean, pool_gaussians
 from groupdis.ops.sampling import reparameterize, sample_pool
@@ -23,6 +30,7 @@ __all__ = [
     "halving_conv",
     "has_kernels",
     "linear",
+    "mlp",
     "discriminator_loss",
     "generator_loss",
     "group_mean",

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from groupdis.ops._native import build, instruction_set, kernels
@@ -50,19 +49,21 @@ def _widened_where_slow(product: Callable) -> Callable:
     return run
 
 
-@_widened_where_slow
-def _times_transposed(a: Tensor, b: Tensor) -> Tensor:
+def _multiply(a: Tensor, b: Tensor) -> Tensor:
+    if a.dtype is not torch.float32 or not a.is_cpu:
+        return _mm(a, b)
     if (
         _PREFER_ONEDNN
-        and a.is_cpu
-        and a.dtype is torch.float32
         and a.shape[0] >= 16
-        and a.numel() * b.shape[0] >= _ONEDNN_FROM
+        and a.numel() * b.shape[1] >= _ONEDNN_FROM
         and not torch.compiler.is_compiling()
     ):
-        dense = b if b.T.is_contiguous() else b.contiguous()
-        return torch.ops.mkldnn._linear_pointwise(a, dense, None, "none", [], "")
-    return F.linear(a, b)
+        weight = b.t() if b.is_contiguous() else b.t().contiguous()
+        return torch.ops.mkldnn._linear_pointwise(a, weight, None, "none", [], "")
+    return torch.mm(a, b)
+
+
+_mm = _widened_where_slow(torch.mm)
 
 
 class Identity(NamedTuple):
@@ -76,14 +77,14 @@ class Identity(NamedTuple):
 
 class Dense(NamedTuple):
     def forward(self, x: Tensor, weight: Tensor) -> Tensor:
-        return _times_transposed(x, weight)
+        return _multiply(x, weight.t())
 
     def backward(
         self, grad: Tensor, x: Tensor, weight: Tensor, for_x: bool, for_weight: bool
     ) -> Any:
         return (
-            _times_transposed(grad, weight.T) if for_x else None,
-            _times_transposed(grad.T, x.T) if for_weight else None,
+            _multiply(grad, weight) if for_x else None,
+            _multiply(grad.t(), x) if for_weight else None,
         )
 
 
@@ -123,8 +124,8 @@ def _fold(x: Tensor, weight: Tensor, extra: tuple[int, int]) -> Tensor:
     out = torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=torch.channels_last)
     taps = weight.permute(0, 2, 3, 1).flatten(1)
     pixels = x.permute(0, 2, 3, 1)
-    run = max(1, (1 << 20) // (height * width * taps.shape[1]))  # so that patches stay in the cache
+    run = max(1, (1 << 19) // (height * width * taps.shape[1]))  # so that patches stay in the cache
     for start in range(0, count, run):
-        patches = _times_transposed(pixels[start : start + run].flatten(0, 2), taps.T)
+        patches = _multiply(pixels[start : start + run].flatten(0, 2), taps)
         kernels.fold_patches_.default(out[start : start + run].permute(0, 2, 3, 1), patches)
     return out

@@ -3,6 +3,7 @@
 The arithmetic is in csrc/math/layers.h.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -21,6 +22,8 @@ _activate_backward = kernels.bias_activation_backward.default
 _SLOPES = {"none": 1.0, "relu": 0.0, "leaky_relu": reference.LEAKY_SLOPE, "silu": -1.0}
 ACTIVATIONS = tuple(_SLOPES)
 
+Step = tuple[Any, str, float]  # a product from _products, an activation, a dropout rate
+
 _IDENTITY, _DENSE, _HALVING = _products.Identity(), _products.Dense(), _products.Convolution(False)
 
 
@@ -37,25 +40,37 @@ def bias_activation(
         x, bias = _checks.common_dtype(op, "x bias", x, bias)
     if not use_kernel(x):
         return reference.bias_activation(x, bias, activation, dropout)
-    return _layer(x, None, bias, activation, dropout, _IDENTITY)
+    return _run(x, [(_IDENTITY, activation, dropout)], None, bias)
 
 
 def linear(
     x: Tensor, weight: Tensor, bias: Tensor, activation: str = "none", dropout: float = 0.0
 ) -> Tensor:
     """Return dropout(activation(x @ weight.T + bias)) for `x` (N, in) and `weight` (out, in)."""
+    return mlp(x, [(weight, bias, activation, dropout)])
+
+
+def mlp(x: Tensor, layers: Sequence[tuple[Tensor, Tensor, str, float]]) -> Tensor:
+    """Apply `linear` with each of `layers` as its other arguments, as one node for autograd."""
     op = "linear"
     _checks.matrix(op, "x", x)
-    _checks.floating(op, "weight", weight)
-    if weight.ndim != 2 or weight.shape[1] != x.shape[1]:
-        raise ValueError(
-            f"{op}: weight must have shape (out, {x.shape[1]}), got {tuple(weight.shape)}"
-        )
-    _check_activation(op, x, bias, weight.shape[0], activation, dropout)
-    x, weight, bias = _operands(op, x, weight, bias)
-    if not use_kernel(x):
-        return reference.linear(x, weight, bias, activation, dropout)
-    return _layer(x, weight, bias, activation, dropout, _DENSE)
+    width, steps, parameters = x.shape[1], [], []
+    for weight, bias, activation, dropout in layers:
+        _checks.floating(op, "weight", weight)
+        if weight.ndim != 2 or weight.shape[1] != width:
+            raise ValueError(
+                f"{op}: weight must have shape (out, {width}), got {tuple(weight.shape)}"
+            )
+        width = weight.shape[0]
+        _check_activation(op, x, bias, width, activation, dropout)
+        x, weight, bias = _operands(op, x, weight, bias)
+        steps.append((_DENSE, activation, dropout))
+        parameters += weight, bias
+    if use_kernel(x):
+        return _run(x, steps, *parameters)
+    for i, (_, activation, dropout) in enumerate(steps):
+        x = reference.linear(x, parameters[2 * i], parameters[2 * i + 1], activation, dropout)
+    return x
 
 
 def halving_conv(x: Tensor, weight: Tensor, bias: Tensor, activation: str = "none") -> Tensor:
@@ -63,7 +78,7 @@ def halving_conv(x: Tensor, weight: Tensor, bias: Tensor, activation: str = "non
     x, weight, bias = _conv_operands("halving_conv", x, weight, bias, activation, 1)
     if not use_kernel(x):
         return reference.halving_conv(x, weight, bias, activation)
-    return _layer(_products.channels_last(x), weight, bias, activation, 0.0, _HALVING)
+    return _run(_products.channels_last(x), [(_HALVING, activation, 0.0)], weight, bias)
 
 
 def doubling_conv(
@@ -83,7 +98,7 @@ def doubling_conv(
     if not use_kernel(x):
         return reference.doubling_conv(x, weight, bias, activation, extra)
     product = _products.Convolution(True, extra)
-    return _layer(_products.channels_last(x), weight, bias, activation, 0.0, product)
+    return _run(_products.channels_last(x), [(product, activation, 0.0)], weight, bias)
 
 
 def _check_activation(
@@ -125,44 +140,50 @@ def _operands(op: str, x: Tensor, weight: Tensor, bias: Tensor) -> Any:
     return _checks.common_dtype(op, "x weight bias", x, weight, bias)
 
 
-def _layer(
-    x: Tensor, weight: Tensor | None, bias: Tensor, activation: str, dropout: float, product: Any
-) -> Tensor:
-    key, slope = draw_key(x) if dropout else None, _SLOPES[activation]
+def _run(x: Tensor, steps: list[Step], *parameters: Any) -> Tensor:
+    """`parameters` holds a weight and a bias for each step."""
     if torch.is_grad_enabled():
-        return _Layer.apply(x, weight, bias, slope, dropout, key, product)
-    out = product.forward(x, weight)
-    _activate_(out, None, bias, slope, dropout, key)
-    return out
+        return _Layers.apply(x, steps, *parameters)
+    return _forward(x, steps, parameters, None)
 
 
-class _Layer(Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        weight: Tensor | None,
-        bias: Tensor,
-        slope: float,
-        dropout: float,
-        key: Tensor | None,
-        product: Any,
-    ) -> Tensor:
+def _forward(x: Tensor, steps: list[Step], parameters: tuple, tape: list | None) -> Tensor:
+    for i, (product, activation, dropout) in enumerate(steps):
+        weight, bias = parameters[2 * i : 2 * i + 2]
+        key = draw_key(x) if dropout else None
         saved = product.forward(x, weight)
         # SiLU's gradient needs its input. The others' need their output, so they work in place.
-        out = torch.empty_like(saved) if slope < 0 else saved
-        _activate_(out, saved if slope < 0 else None, bias, slope, dropout, key)
-        ctx.save_for_backward(None if weight is None else x, weight, bias, saved, key)
-        ctx.slope, ctx.dropout, ctx.product = slope, dropout, product
+        in_place = tape is None or activation != "silu"
+        out = saved if in_place else torch.empty_like(saved)
+        _activate_(out, None if in_place else saved, bias, _SLOPES[activation], dropout, key)
+        if tape is not None:
+            tape += None if weight is None else x, weight, bias, saved, key
+        x = out
+    return x
+
+
+class _Layers(Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, steps: list[Step], *parameters: Any) -> Tensor:
+        tape: list[Tensor | None] = []
+        out = _forward(x, steps, parameters, tape)
+        ctx.save_for_backward(*tape)
+        ctx.steps = steps
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple:
         first_order_only("linear, bias_activation or a convolution")
-        x, weight, bias, saved, key = ctx.saved_tensors
-        for_x, for_weight, for_bias = ctx.needs_input_grad[:3]
-        grad, of_bias = _activate_backward(
-            _products.channels_last(grad), saved, bias, ctx.slope, ctx.dropout, key, for_bias
-        )
-        of_x, of_weight = ctx.product.backward(grad, x, weight, for_x, for_weight)
-        return of_x, of_weight, of_bias if for_bias else None, None, None, None, None
+        tape, needs = ctx.saved_tensors, ctx.needs_input_grad
+        grad = _products.channels_last(grad)
+        grads: tuple = ()
+        for i in reversed(range(len(ctx.steps))):
+            product, activation, dropout = ctx.steps[i]
+            x, weight, bias, saved, key = tape[5 * i : 5 * i + 5]
+            for_weight, for_bias = needs[2 * i + 2 : 2 * i + 4]
+            grad, of_bias = _activate_backward(
+                grad, saved, bias, _SLOPES[activation], dropout, key, for_bias
+            )
+            grad, of_weight = product.backward(grad, x, weight, i > 0 or needs[0], for_weight)
+            grads = of_weight, of_bias if for_bias else None, *grads
+        return grad, None, *grads

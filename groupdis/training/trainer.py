@@ -19,6 +19,7 @@ from groupdis.data import Feed, Source
 from groupdis.models import Model
 from groupdis.training import runs
 from groupdis.training.graph import Graphed
+from groupdis.training.memory import freed_memory_kept
 from groupdis.training.optimizer import Optimizer
 from groupdis.training.settings import Settings
 
@@ -58,6 +59,8 @@ class Trainer(Generic[AnyModel]):
             stack.enter_context(self._own_random_numbers())
             if on_gpu:
                 stack.enter_context(torch.cuda.device(self.device))
+            else:
+                stack.enter_context(freed_memory_kept())
             self.model.train()
             stack.callback(self.model.eval)
             graphed = on_gpu and self.settings.graph

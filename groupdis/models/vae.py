@@ -1,0 +1,93 @@
+"""Autoencoders with one code: the plain, beta and Gaussian-mixture VAEs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from groupdis import ops
+from groupdis.data.source import Batch
+from groupdis.models.base import Losses, Model, Phase, as_network, check_codes
+from groupdis.nn import Decoder, Encoder, Network
+
+NETWORK = Network(channels=(16, 32, 64), hidden=(256,), activation="silu")
+
+
+class SingleCode(Model):
+    def __init__(
+        self,
+        image_shape: Sequence[int],
+        latent: int,
+        network: Network | dict,
+        likelihood: str,
+        **arguments: Any,
+    ) -> None:
+        if latent < 1:
+            raise ValueError(f"latent must be at least 1, got {latent}")
+        super().__init__(image_shape, likelihood, latent=latent, network=network, **arguments)
+        self.latent = latent
+        self.encoder = Encoder(self.image_shape, 2 * latent, as_network(network))
+        self.decoder = Decoder(latent, self.image_shape, as_network(network))
+        # Little noise at first, or the decoder learns to ignore the code.
+        self.encoder.head.bias.data[latent:] = -4
+        self.decoder.start_at(-2 if likelihood == "bernoulli" else 0)
+
+    def encode(self, images: Tensor) -> Tensor:
+        """Return the posterior means of images (N, C, H, W), uint8 or in [0, 1]."""
+        return self._means(images, self.latent)
+
+    def decode(self, z: Tensor) -> Tensor:
+        """Return images in [0, 1]."""
+        check_codes("z", z, self.latent)
+        return self._images(z)
+
+
+class MixtureDensity(nn.Module):
+    """A learned mixture of diagonal Gaussians."""
+
+    def __init__(self, components: int, dims: int) -> None:
+        super().__init__()
+        self.means = nn.Parameter(torch.randn(components, dims) * 2 / dims**0.5)
+        self.logvars = nn.Parameter(torch.zeros(components, dims))
+        self.logits = nn.Parameter(torch.zeros(components))
+
+    def forward(self, z: Tensor) -> Tensor:
+        """Return log p(z) - log N(z; 0, I) for each row."""
+        means, logvars, logits = (p.to(z.dtype) for p in (self.means, self.logvars, self.logits))
+        energy = ((z[:, None] - means).square() * (-logvars).exp() + logvars).sum(2)
+        return (logits.log_softmax(0) - energy / 2).logsumexp(1) + z.square().sum(1) / 2
+
+
+class VAE(SingleCode):
+    """`beta` weights the KL. With `components`, the prior is a learned Gaussian mixture.
+
+    It trains on the images of any source.
+    """
+
+    def __init__(
+        self,
+        image_shape: Sequence[int],
+        latent: int = 32,
+        *,
+        beta: float = 1.0,
+        components: int = 0,
+        network: Network | dict = NETWORK,
+        likelihood: str = "bernoulli",
+    ) -> None:
+        super().__init__(image_shape, latent, network, likelihood, beta=beta, components=components)
+        self.mixture = MixtureDensity(components, latent) if components else None
+        self.declare_losses({"reconstruction": 1, "kl": beta}, None)
+
+    def phases(self) -> list[Phase]:
+        return [self._elbo]
+
+    def _elbo(self, batch: Batch) -> Losses:
+        images = self.encoder.laid_out(batch.images)
+        z, kl = ops.reparameterize(*self.encoder(images).chunk(2, dim=1))
+        if self.mixture is not None:
+            kl = kl - self.mixture(z)  # exact against N(0, I), and sampled for the difference
+        return {
+            "reconstruction": ops.reconstruction_loss(self.decoder(z), images, self.likelihood),
+            "kl": kl.mean(),
+        }

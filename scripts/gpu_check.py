@@ -1,0 +1,140 @@
+"""Everything that only a GPU can check, in one command that needs no network.
+
+It builds in place for the card that is present, then runs the CUDA tests, compute-sanitizer and the
+benchmarks, and writes a summary and their logs. Each stage has a time limit, and a stage that fails
+or runs out does not stop the next.
+"""
+
+import argparse
+import os
+import runpy
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+ROOT = Path(__file__).resolve().parents[1]
+PYTEST = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
+
+
+class Stage(NamedTuple):
+    name: str
+    seconds: int
+    command: list[str]
+    environment: tuple[tuple[str, str], ...] = ()
+
+
+def sanitizer(tool: str) -> Stage:
+    command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
+    command += [
+        "--kernel-name",
+        "kns=groupdis",
+        *PYTEST,
+        "tests/ops",
+        "-k",
+        "cuda and not 16 and not 64",
+    ]
+    # Without the cache, each tensor is an allocation whose bounds the tool knows.
+    return Stage(tool, 120, command, (("PYTORCH_NO_CUDA_MEMORY_CACHING", "1"),))
+
+
+BUILD = Stage("build", 90, [sys.executable, "setup.py", "build_ext", "--inplace"])
+CHECKS = [
+    Stage("ops", 120, [*PYTEST, "tests/ops", "tests/test_op_integration.py", "-k", "cuda"]),
+    Stage(
+        "huge", 120, [*PYTEST, "tests/test_huge.py", "-k", "cuda"], (("GROUPDIS_TEST_HUGE", "1"),)
+    ),
+    Stage(
+        "training",
+        120,
+        [
+            *PYTEST,
+            "tests",
+            "--ignore=tests/ops",
+            "--ignore=tests/cuda_on_host",
+            "--ignore=tests/test_op_integration.py",
+            "-k",
+            "cuda",
+        ],
+    ),
+    Stage("graphs-and-streams", 120, [*PYTEST, "tests/test_gpu_training.py"]),
+    *map(sanitizer, ["memcheck", "racecheck", "synccheck"]),
+]
+BENCHMARKS = {
+    "steps": ["benchmarks/test_steps.py", "-k", "own"],
+    "batches": ["benchmarks/test_batches.py"],
+    "ops": ["benchmarks/test_ops.py"],
+    "large-steps": ["benchmarks/test_steps.py", "-k", "1024"],
+    "inference": ["benchmarks/test_inference.py"],
+}
+
+
+def run(stage: Stage, out: Path) -> str:
+    """Return the stage's line of the summary."""
+    if not shutil.which(stage.command[0]):
+        return f"| {stage.name} | FAILED: no {stage.command[0]} | |"
+    start = time.monotonic()
+    with (out / f"{stage.name}.log").open("w") as log:
+        environment = os.environ | dict(stage.environment)
+        process = subprocess.Popen(stage.command, cwd=ROOT, env=environment, stdout=log, stderr=log)
+        try:
+            verdict = "passed" if process.wait(stage.seconds) == 0 else "FAILED"
+        except subprocess.TimeoutExpired:
+            verdict = "FAILED: out of time"
+            process.send_signal(signal.SIGINT)  # pytest then prints what it has
+            try:
+                process.wait(5)
+            except subprocess.TimeoutExpired:
+                process.kill()
+    return f"| {stage.name} | {verdict} | {time.monotonic() - start:.0f} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, default=ROOT / "runs/gpu-check", help="for the results")
+    parser.add_argument(
+        "--seconds", type=int, default=470, help="the time limit of the whole check"
+    )
+    parser.add_argument(
+        "--only", nargs="+", choices=["checks", *BENCHMARKS], help="these parts only"
+    )
+    options = parser.parse_args()
+    if not torch.cuda.is_available():
+        sys.exit("error: torch sees no GPU")
+    deadline = time.monotonic() + options.seconds
+    options.out.mkdir(parents=True, exist_ok=True)
+    os.environ["TORCH_CUDA_ARCH_LIST"] = "{}.{}".format(*torch.cuda.get_device_capability())
+    wanted = options.only or ["checks", *BENCHMARKS]
+
+    lines = [run(BUILD, options.out)]
+    if "FAILED" not in lines[0]:
+        with ThreadPoolExecutor(len(CHECKS)) as pool:  # these are not timed, so they share the card
+            lines += pool.map(
+                lambda stage: run(stage, options.out), CHECKS if "checks" in wanted else []
+            )
+        for name in (name for name in BENCHMARKS if name in wanted):
+            left = int(deadline - time.monotonic()) - 5
+            stage = Stage(f"benchmark-{name}", left, [*PYTEST, *BENCHMARKS[name]])
+            lines.append(
+                run(stage, options.out)
+                if left > 0
+                else f"| {stage.name} | FAILED: no time left | |"
+            )
+
+    source_hash = runpy.run_path(str(ROOT / "groupdis/_sources.py"))["source_hash"](ROOT / "csrc")
+    heading = f"# {torch.cuda.get_device_name()}, torch {torch.__version__}, csrc {source_hash}"
+    summary = "\n".join([heading, "", "| stage | result | seconds |", "|---|---|---|", *lines, ""])
+    tables = [log.read_text() for log in sorted(options.out.glob("benchmark-*.log"))]
+    (options.out / "summary.md").write_text("\n".join([summary, *tables]))
+    print(summary)
+    sys.exit("FAILED" in summary)
+
+
+if __name__ == "__main__":
+    main()

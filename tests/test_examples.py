@@ -1,0 +1,84 @@
+"""The examples and the docs' code, run as a user runs them."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+import groupdis
+from tests.test_data import write_mnist
+
+ROOT = Path(__file__).parents[1]
+
+
+def example(name, folder, *flags):
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    command = [sys.executable, ROOT / "examples" / name, *map(str, flags)]
+    return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+
+
+def scores(result, run):
+    assert result.returncode == 0, result.stderr[-3000:]
+    return json.loads((run / "metrics.json").read_text())["scores"]
+
+
+def test_the_main_job_separates_digit_from_colour(tmp_path):
+    result = example("train_cmnist.py", tmp_path, "--steps", 1200)
+    found = scores(result, tmp_path / "runs/cmnist")
+    assert "sample of MNIST" in result.stdout
+    assert "native kernels" in result.stdout
+    assert found["digit_from_instance"] > 0.9
+    assert found["color_r2_from_group"] > 0.95
+    assert found["digit_from_group"] < 0.25
+    assert found["color_r2_from_instance"] < 0.1
+    assert found["swap_psnr"] > max(20, found["psnr"] - 1)
+    assert Image.open(tmp_path / "runs/cmnist/swap_grid.png").size == (660, 540)
+
+
+def test_the_context_vae_learns_its_transitions(tmp_path):
+    found = scores(
+        example("train_context_vae.py", tmp_path, "--steps", 500, "--out", "run"), tmp_path / "run"
+    )
+    assert found["linear_probe"] > 0.92
+    assert found["transition_psnr"] > max(15, found["reencoded_psnr"] - 1.5)
+    assert groupdis.load(tmp_path / "run").actions == groupdis.data.PAPER_ACTIONS
+
+
+def test_flags_and_run_folders(tmp_path):
+    write_mnist(tmp_path)
+    flags = ["--data", ".", "--preset", "thesis", "--backend", "torch", "--no-report", "--steps"]
+    (tmp_path / "runs/cmnist").mkdir(parents=True)
+    assert "into runs/cmnist-2" in example("train_cmnist.py", tmp_path, *flags, 1).stdout
+    assert "Reached step 2" in example("train_cmnist.py", tmp_path, *flags, 2, "--resume").stdout
+    refused = example("train_cmnist.py", tmp_path, *flags, 2, "--out", "runs/cmnist-2")
+    assert refused.returncode == 1
+    assert "already holds a run" in refused.stderr
+    assert "Traceback" not in refused.stderr
+
+
+def test_the_experiments_fill_their_table(tmp_path):
+    write_mnist(tmp_path)
+    flags = ["--data", ".", "--steps", 3, "--latents", 3, "--out", "all"]
+    result = example("context_experiments.py", tmp_path, *flags)
+    assert result.returncode == 0, result.stderr[-3000:]
+    assert len(json.loads((tmp_path / "all/scores.json").read_text())) >= 7
+    assert (tmp_path / "all/orbits-3.png").exists()
+
+
+PAGES = [
+    page
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    if "```python" in page.read_text()
+]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_docs_code_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    exec(re.sub(r"(?<=steps)( ?= ?)\d+", r"\g<1>3", code), {})

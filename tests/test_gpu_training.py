@@ -1,0 +1,92 @@
+"""Graph replay and the side stream. Only a GPU can run these."""
+
+import copy
+
+import pytest
+import torch
+
+from groupdis.data import Feed
+from groupdis.training.graph import WARMUP_STEPS
+from tests.conftest import needs_gpu
+from tests.trainers import KINDS, same_weights, tiny, trained
+
+pytestmark = needs_gpu
+GPU = {"device": "cuda", "steps": 20}
+DELAY_CYCLES = 20_000_000  # about 10 ms: far longer than a tiny step
+
+
+@pytest.fixture(autouse=True)
+def _repeatable_convolutions(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_graphed_and_ungraphed_training_agree(kind, precision):
+    """The recipes' learning rates and loss weights change from step to step here."""
+    assert same_weights(
+        *(trained(kind, graph=graph, precision=precision, **GPU) for graph in (True, False))
+    )
+
+
+def test_two_replays_draw_different_noise():
+    trainer = tiny("thesis", **GPU)
+    seen = torch.zeros(100, 30, device="cuda")
+
+    def keep(module, inputs):
+        seen.copy_(inputs[0].detach())
+
+    trainer.model.decoder.register_forward_pre_hook(keep)
+    trainer.model.schedules = dict.fromkeys(trainer.model.loss_weights, lambda progress: 0.0)
+    trainer.feed.load(0)
+    trainer.feed.load = lambda step: None  # the same batch and weights every time
+    with trainer.running() as step:
+        for _ in range(WARMUP_STEPS + 1):
+            step()
+        first = seen.clone()
+        step()
+    assert not (first == seen).any()
+
+
+def test_the_learning_rate_acts_under_replay():
+    trainer = tiny(**GPU)
+    with trainer.running() as step:
+        for _ in range(20):
+            step()
+        before = copy.deepcopy(trainer.model.encoder)
+        step()  # past the end of the schedule, where the rate is zero
+    assert same_weights(before, trainer.model.encoder)
+
+
+def test_loss_weights_act_under_replay():
+    trainers = tiny(**GPU), tiny(**GPU)
+    trainers[1].model.schedules["contrast"] = lambda progress: float(progress < 0.5)
+    assert not same_weights(*(trainer.fit(progress=False) for trainer in trainers))
+
+
+@pytest.mark.parametrize("kind", ["default", "context"])
+def test_the_host_does_not_wait_between_logs(kind):
+    with tiny(kind, **GPU).running() as step:
+        for _ in range(WARMUP_STEPS + 1):
+            step()
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            for _ in range(70):  # past the planning of new batches
+                step()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize("kind", ["default", "context", "paper_with_a_function"])
+@pytest.mark.parametrize("delayed", ["main", "side"])
+@pytest.mark.parametrize("resident", [True, False])
+def test_overlap_changes_nothing_when_either_stream_lags(kind, delayed, resident):
+    trainer = tiny(kind, **GPU)
+    trainer.feed = Feed(trainer.source, "cuda", resident=resident)
+    stream = trainer.feed.stream if delayed == "side" else torch.cuda.current_stream()
+    with trainer.running() as step:
+        for _ in range(GPU["steps"]):
+            with torch.cuda.stream(stream):
+                torch.cuda._sleep(DELAY_CYCLES)
+            step()
+    assert same_weights(trainer.model, trained(kind, overlap=False, **GPU))

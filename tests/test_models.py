@@ -1,0 +1,158 @@
+import math
+
+import pytest
+import torch
+from torch.distributions import Categorical, Independent, MixtureSameFamily, Normal, Uniform
+from torch.distributions import kl_divergence as kl
+
+from groupdis import VAE, ContextVAE, GroupAAE, data, nn, ops, recipes
+from groupdis.models import base
+from groupdis.models.separation import ActiveDimensions, Pairing
+from tests.trainers import CNN, IMAGES, MLP
+
+
+@pytest.mark.parametrize("network", [CNN, MLP])
+@pytest.mark.parametrize("shape", [(1, 28, 28), (3, 37, 53), (5, 4, 7)], ids=str)
+def test_any_image_size_trains_encodes_and_decodes(network, shape, monkeypatch):
+    model = GroupAAE(shape, 3, 2, network=network)
+    images = torch.randint(256, (7, *shape), dtype=torch.uint8)
+    unequal = torch.tensor([5, -1, 5, 9, 5, -1, 5])
+    model.total(model.phases()[0](data.GroupBatch(images / 255, unequal))).backward()
+    assert all(weight.grad.isfinite().all() for weight in model.parameters())
+    codes = model.encode(images)  # still in training mode: dropout must not act
+    pictures = model.decode(*codes)
+    assert pictures.shape == images.shape
+    assert 0 <= pictures.min() <= pictures.max() <= 1
+    monkeypatch.setitem(base._RUN_VALUES, "cpu", 1)  # each image alone
+    torch.testing.assert_close(model.encode(images / 255), codes)
+    torch.testing.assert_close(model.decode(*codes), pictures)
+    torch.testing.assert_close(model.encode_group(images), codes.group.mean(0, keepdim=True))
+    assert model.decode(codes.instance, codes.group[:1]).shape == images.shape
+    assert model.decode(*model.encode(images[:0])).shape == (0, *shape)
+
+
+@pytest.mark.parametrize(
+    ("images", "message"),
+    [
+        (IMAGES[:2].float(), r"must lie in \[0, 1\], got \[0.0, 255.0\]"),
+        (IMAGES[:2] / 127.5 - 1, r"got \[-1.0"),
+        (IMAGES[:2] * torch.nan, "nan"),
+        (IMAGES[0], r"shape \(N, 1, 28, 28\)"),
+        (IMAGES[:2].long(), "uint8, or floats"),
+    ],
+)
+def test_encode_names_bad_images(images, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        VAE((1, 28, 28), network=CNN).encode(images)
+
+
+def test_the_thesis_preset_has_the_listed_layers():
+    model = recipes.group_aae(IMAGES, preset="thesis", device="cpu").model
+    stacks = model.encoder.mlp, model.decoder.mlp, model.discriminators[0]
+    assert [[(layer.out_features, layer.dropout) for layer in stack] for stack in stacks] == [
+        [(1000, 0.5)] * 3 + [(60, 0)],
+        [(1000, 0.5)] * 3 + [(2352, 0)],
+        [(1000, 0.5)] * 2 + [(1, 0)],
+    ]
+
+
+@pytest.mark.parametrize(("regularize", "distinct"), [("after", 2), ("before", 6)])
+@pytest.mark.parametrize("phase", [1, 2])
+def test_what_the_discriminator_sees(regularize, distinct, phase):
+    model = GroupAAE((1, 28, 28), 3, 2, network=CNN, separate=False, regularize=regularize)
+    seen = []
+    model.discriminators[0].register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][-6:]))
+    model.phases()[phase](data.GroupBatch(IMAGES[:6] / 255, torch.arange(6) % 2))
+    assert len(seen[0][:, 3:].unique(dim=0)) == distinct
+    assert len(seen[0][:, :3].unique(dim=0)) == 6
+
+
+def test_an_image_is_decoded_with_its_fellows_group_code():
+    model = GroupAAE((1, 28, 28), 3, 2, network=CNN, stochastic=False)
+    seen = []
+    model.decoder.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][:, 3:]))
+    model.phases()[0](data.GroupBatch(IMAGES[:4] / 255, torch.tensor([0, 1, 0, 0])))
+    own = model.encode(IMAGES[:4]).group
+    fellows = [[2, 3], [1], [0, 3], [0, 2]]
+    torch.testing.assert_close(seen[0], torch.stack([own[rows].mean(0) for rows in fellows]))
+
+
+def test_pairing_by_hand():
+    pairing = Pairing(torch.tensor([4, 4, 4, 7, 9, 9]))
+    guesses, sure = torch.zeros(6, 6), 50 * torch.eye(6)
+    assert pairing.error(guesses).item() == pytest.approx(math.log(3))
+    assert pairing.confidence(guesses).item() == pytest.approx(0, abs=1e-6)
+    assert pairing.error(sure).item() == pytest.approx(0, abs=1e-6)
+    assert pairing.confidence(sure).item() == pytest.approx(100 / 3 - math.log(3))
+
+
+def test_faint_dimensions_are_switched_off_but_never_a_whole_code():
+    active = ActiveDimensions(2, 2)
+    for _ in range(300):
+        active.observe(torch.randn(64, 4) * torch.tensor([9, 0.1, 0.1, 0.001]), torch.zeros(64, 4))
+    assert active.mask.tolist() == [1, 0, 1, 0]
+
+
+def test_priors_have_their_stated_moments():
+    mixture = nn.GaussianMixturePrior(torch.tensor([[-2.0], [2]]), 0.5, torch.tensor([1.0, 3]))
+    cases = [
+        (nn.GaussianPrior(1, 2), 0, 4),
+        (mixture, 1, 3.25),
+        (nn.SampledPrior.of(Uniform(0, 6), 1), 3, 3),
+    ]
+    for prior, mean, variance in cases:
+        samples = prior(50_000)
+        assert [samples.mean().item(), prior.moments[0].item()] == pytest.approx(
+            [mean] * 2, abs=0.05
+        )
+        assert [samples.var().item(), prior.moments[1].exp().item()] == pytest.approx(
+            [variance] * 2, rel=0.03
+        )
+    with pytest.raises(ValueError, match="prior has 1 dimensions but the latent has 30"):
+        GroupAAE((1, 28, 28), prior=mixture)
+
+
+def gaussian(head):
+    mu, logvar = head.chunk(2, dim=1)
+    return Normal(mu, (logvar / 2).exp())
+
+
+def test_the_paper_preset_is_the_papers_objective():
+    trainer = recipes.context_vae(IMAGES, preset="paper", device="cpu", precision="fp32")
+    model, batch = trainer.model, trainer.feed.load(0)
+    with ops.backend("torch"):
+        torch.manual_seed(1)
+        loss = model.total(model.phases()[0](batch))
+        torch.manual_seed(1)
+        x1, x2 = batch.images.chunk(2)
+        q1, q2 = gaussian(model.encoder(x1)), gaussian(model.encoder(x2))
+        z1, z2 = q1.rsample(), q2.rsample()
+        predicted = gaussian(torch.cat(model._predict(z1, batch.actions), dim=1))
+        nll = torch.nn.BCEWithLogitsLoss(reduction="sum")
+        expected = nll(model.decoder(z1), x1) + nll(model.decoder(z2), x2)
+        expected += kl(q1, Normal(0, 1)).sum() + kl(q2, predicted).sum()
+    assert loss.item() == pytest.approx(expected.item() / len(x1), rel=1e-5)
+    assert len(model.actions) == 12
+
+
+def test_the_mixture_density_agrees_with_torch():
+    mixture = VAE((1, 28, 28), 4, components=3, network=CNN).mixture
+    for parameter in mixture.parameters():
+        torch.nn.init.normal_(parameter)
+    parts = Independent(Normal(mixture.means, (mixture.logvars / 2).exp()), 1)
+    z = torch.randn(5, 4)
+    expected = MixtureSameFamily(Categorical(logits=mixture.logits), parts).log_prob(z)
+    torch.testing.assert_close(mixture(z), expected - Normal(0, 1).log_prob(z).sum(1))
+
+
+def test_transitions_chain_and_take_an_action_per_row():
+    model, z = ContextVAE((1, 28, 28), 4, network=CNN), torch.randn(2, 4)
+    torch.testing.assert_close(
+        model.transition(z, 3, 11), model.transition(model.transition(z, 3), 11)
+    )
+    torch.testing.assert_close(
+        model.transition(z, torch.tensor([3, 11]))[1], model.transition(z, 11)[1]
+    )
+    assert not torch.allclose(model.transition(z, 3), model.transition(z, 11))
+    with pytest.raises(IndexError, match=r"action 12 is outside \[0, 12\)"):
+        model.transition(z, 12)
