@@ -34,8 +34,8 @@ class Race:
         self.calls = {}
         for name, job in jobs.items():
             seconds = seconds_per_call(job, 1)
-            if seconds < turn_seconds:  # the first call may have been a cold one
-                seconds = seconds_per_call(job, 3)
+            if seconds < 1:  # the first call may have been a cold one
+                seconds = min(seconds_per_call(job, 1) for _ in range(3))
             self.calls[name] = max(1, round(turn_seconds / seconds))
         self.times: dict[str, list[float]] = {name: [] for name in jobs}
 

@@ -27,9 +27,10 @@ def plain(layers: Iterable) -> nn.Sequential:
     return stack
 
 
-@pytest.mark.parametrize("count", [1, 60_000])
+@pytest.mark.parametrize("count", [1, pytest.param(60_000, marks=pytest.mark.long)])
 @pytest.mark.parametrize("name", ["default", "thesis"])
-def test_encode_and_decode(name: str, count: int, race: Callable, row: Callable) -> None:
+@pytest.mark.parametrize("call", ["encode", "decode"])
+def test_inference(call: str, name: str, count: int, race: Callable, row: Callable) -> None:
     model = workload(name, OWN_BATCH[name], "fp32").model.eval()
     convs, head = plain(model.encoder.convs), plain(model.encoder.mlp)
     tail, deconvs = plain(model.decoder.mlp), plain(model.decoder.convs)
@@ -57,21 +58,27 @@ def test_encode_and_decode(name: str, count: int, race: Callable, row: Callable)
     images = torch.randint(256, (count, 3, 28, 28), dtype=torch.uint8, device=DEVICE)
     instance, group = torch.randn(2, count, 15, device=DEVICE)
     jobs = {
-        "encode": lambda: model.encode(images),
-        "plain encode": lambda: in_runs(encode, images).chunk(2, dim=1),
-        "decode": lambda: model.decode(instance, group),
-        "plain decode": lambda: in_runs(decode, torch.cat([instance, group], dim=1)),
-    }
-    time = race(jobs, 41 if count == 1 else 1)
-    for call, result_bytes in [("encode", 2 * instance.nbytes), ("decode", 4 * images.nbytes)]:
-        row(
-            "Encoding and decoding, ms",
-            {
-                "call": f"{name} {call}",
-                "images": str(count),
-                "ours": f"{time[call] * 1e3:.3f}",
-                "plain": f"{time[f'plain {call}'] * 1e3:.3f}",
-                "speed-up": f"{time[f'plain {call}'] / time[call]:.2f}x",
-                "MB beyond the result": f"{(peak_bytes(jobs[call]) - result_bytes) / 1e6:.1f}",
+        "encode": {
+            "ours": lambda: model.encode(images),
+            "plain": lambda: in_runs(encode, images).chunk(2, dim=1),
+        },
+        "decode": {
+            "ours": lambda: model.decode(instance, group),
+            "plain": lambda: in_runs(decode, torch.cat([instance, group], dim=1)),
+        },
+    }[call]
+    time = race(jobs, 41 if count == 1 else 2)
+    result_bytes = 2 * instance.nbytes if call == "encode" else 4 * images.nbytes
+    row(
+        "Encoding and decoding, ms",
+        {
+            "call": f"{name} {call}",
+            "images": str(count),
+            **{
+                rival: f"{seconds * 1e3:.{3 if count == 1 else 0}f}"
+                for rival, seconds in time.items()
             },
-        )
+            "speed-up": f"{time['plain'] / time['ours']:.2f}x",
+            "MB beyond the result": f"{(peak_bytes(jobs['ours']) - result_bytes) / 1e6:.1f}",
+        },
+    )

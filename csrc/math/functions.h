@@ -1,5 +1,5 @@
 // exp, log and sine without branches or table look-ups, so that they run across SIMD lanes.
-// Each is a range reduction and a Taylor series cut off below the type's rounding error.
+// Each is a range reduction and a Taylor series cut off at about the type's rounding error.
 #pragma once
 
 #include "math/core.h"
@@ -12,7 +12,7 @@ struct Format;
 template <>
 struct Format<float> {
   using Word = uint32_t;
-  static constexpr int kMantissa = 23, kBias = 127, kExpTerms = 7, kAtanhTerms = 6;
+  static constexpr int kMantissa = 23, kBias = 127, kExpTerms = 6, kAtanhTerms = 5;
   static constexpr float kExpMin = -104.5f, kExpMax = 89.f, kLowest = -3e38f;
   static constexpr float kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
 };
@@ -75,20 +75,37 @@ GD_FN V twice_atanh(V s) {
 template <class S>
 inline constexpr S kRounder = S(3) * (typename Format<S>::Word{1} << (Format<S>::kMantissa - 1));
 
-template <class V>
-GD_FN V exponential(V x) {
+// exp(x) as mantissa * 2^n. `biased` is n + kOffset, as an integer.
+template <int kOffset, class V>
+GD_FN V exp_mantissa(V x, Bits<V>& biased) {
   using S = Element<V>;
   using F = Format<S>;
-  x = at_most(at_least(x, splat<V>(F::kExpMin)), splat<V>(F::kExpMax));
   const V rounded = x * S(1.4426950408889634) + kRounder<S>;
   const V n = rounded - kRounder<S>;
-  const V rest = x - n * F::kLn2High - n * F::kLn2Low;
-  // 2^n is applied as two factors, so that results underflow gradually and overflow to infinity.
-  const Bits<V> both =
-      reinterpret<Bits<V>>(rounded) - (reinterpret<typename F::Word>(kRounder<S>) - 2 * F::kBias);
+  biased = reinterpret<Bits<V>>(rounded) - (reinterpret<typename F::Word>(kRounder<S>) - kOffset);
+  return series<InverseFactorials, 0, 1, F::kExpTerms>(x - n * F::kLn2High - n * F::kLn2Low);
+}
+
+// 2^n is applied as two factors, so that results underflow gradually and overflow to infinity.
+template <class V>
+GD_FN V exponential(V x) {
+  using F = Format<Element<V>>;
+  x = at_most(at_least(x, splat<V>(F::kExpMin)), splat<V>(F::kExpMax));
+  Bits<V> both;
+  const V mantissa = exp_mantissa<2 * F::kBias>(x, both);
   const Bits<V> half = both >> 1;
-  return series<InverseFactorials, 0, 1, F::kExpTerms>(rest) *
-         reinterpret<V>(half << F::kMantissa) * reinterpret<V>((both - half) << F::kMantissa);
+  return mantissa * reinterpret<V>(half << F::kMantissa) *
+         reinterpret<V>((both - half) << F::kMantissa);
+}
+
+// exp(-|x|), which cannot overflow, so one of the two factors is a constant.
+template <class V>
+GD_FN V decay(V x) {
+  using F = Format<Element<V>>;
+  Bits<V> biased;
+  const V mantissa =
+      exp_mantissa<F::kBias + 64>(-at_most(magnitude(x), splat<V>(-F::kExpMin)), biased);
+  return mantissa * reinterpret<V>(biased << F::kMantissa) * Element<V>(0x1p-64);
 }
 
 // log(1 + x) for x in [0, 1].

@@ -12,14 +12,14 @@ struct LossTerm {
 
 template <class V>
 GD_FN LossTerm<V> softplus(V x) {
-  const V tail = exponential(-magnitude(x));
+  const V tail = decay(x);
   return {at_least(x, V{}) + log_one_plus(tail), choose(x > 0, splat<V>(1), tail) / (1 + tail)};
 }
 
 // softplus(x) - x * target. Split at zero so that no two large numbers are subtracted.
 template <class V>
 GD_FN LossTerm<V> bernoulli(V x, V target) {
-  const V tail = exponential(-magnitude(x));
+  const V tail = decay(x);
   const V unlikely = tail / (1 + tail);  // sigmoid(-|x|)
   const auto positive = x > 0;
   const V miss = choose(positive, 1 - target, -target);

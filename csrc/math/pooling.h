@@ -95,9 +95,8 @@ struct GaussianRule {
   template <class V>
   static GD_FN State<V, 3> merge(State<V, 3> a, State<V, 3> b) {
     const auto b_leads = b.part[0] > a.part[0];
-    // The floor keeps subnormal numbers, which are slow, out of the merge with an empty state.
-    const V ratio =
-        exponential(at_least(-magnitude(a.part[0] - b.part[0]), splat<V>(-kNegligible)));
+    // The cap keeps subnormal numbers, which are slow, out of the merge with an empty state.
+    const V ratio = decay(at_most(magnitude(a.part[0] - b.part[0]), splat<V>(kNegligible)));
     const V one = splat<V>(1);
     const V scale_a = choose(b_leads, ratio, one), scale_b = choose(b_leads, one, ratio);
     return {{at_least(a.part[0], b.part[0]), scale_a * a.part[1] + scale_b * b.part[1],

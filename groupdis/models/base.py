@@ -38,6 +38,7 @@ class Model(nn.Module):
 
     encoder: Encoder
     decoder: Decoder
+    _like: Tensor
 
     def __init__(self, image_shape: Sequence[int], likelihood: str, **arguments: Any) -> None:
         """`arguments` are the rest of those that would build the same model again."""
@@ -52,6 +53,7 @@ class Model(nn.Module):
             name: asdict(value) if is_dataclass(value) else value  # type: ignore[arg-type]
             for name, value in arguments.items()
         }
+        self.register_buffer("_like", torch.empty(0), persistent=False)  # has our device and dtype
         self.loss_weights: dict[str, float] = {}
         # By loss name: from the run's progress, in [0, 1), to a factor on that loss's weight.
         self.schedules: dict[str, Callable[[float], float]] = {}
@@ -105,7 +107,7 @@ class Model(nn.Module):
             )
         if images.dtype is not torch.uint8 and not images.is_floating_point():
             raise TypeError(f"images must be uint8, or floats in [0, 1], got {images.dtype}")
-        like = self.encoder.head.bias
+        like = self._like
 
         def encode(run: Tensor) -> Tensor:
             if run.dtype is torch.uint8:
@@ -120,7 +122,7 @@ class Model(nn.Module):
 
     @torch.no_grad()
     def _images(self, z: Tensor) -> Tensor:
-        like = self.encoder.head.bias
+        like = self._like
 
         def decode(run: Tensor) -> Tensor:
             out = self.decoder(run.to(like), drop=False)
@@ -134,7 +136,7 @@ class Model(nn.Module):
         size = max(
             1, _RUN_VALUES["cpu" if device.type == "cpu" else "other"] // prod(self.image_shape)
         )
-        if len(rows) <= size:
+        if rows.shape[0] <= size:
             return function(rows).contiguous()
         first = function(rows[:size])
         out = first.new_empty(len(rows), *first.shape[1:])

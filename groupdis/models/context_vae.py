@@ -66,7 +66,7 @@ class ContextVAE(SingleCode):
         An action is a position in `self.actions`: one for all rows of `z`, or one for each.
         """
         check_codes("z", z, self.latent)
-        z, count = z.to(self.encoder.head.bias), len(self.actions)
+        z, count = z.to(self._like), len(self.actions)
         for given in (action, *more):
             numbers = torch.as_tensor(given)
             if numbers.is_floating_point() or numbers.shape not in ((), (1,), z.shape[:1]):

@@ -108,13 +108,13 @@ class GroupAAE(Model):
         """Return images in [0, 1]. A single row of either code is paired with all of the other."""
         check_codes("instance", instance, self.dims[0])
         check_codes("group", group, self.dims[1])
-        if len(instance) != len(group):
+        if instance.shape[0] != group.shape[0]:
             if 1 not in (len(instance), len(group)):
                 raise ValueError(f"got {len(instance)} instance codes but {len(group)} group codes")
             count = len(instance) if len(group) == 1 else len(group)
             instance, group = instance.expand(count, -1), group.expand(count, -1)
         mask = self.active.mask
-        return self._images(torch.cat([instance.to(mask), group.to(mask)], dim=1) * mask)
+        return self._images(torch.cat([instance, group], dim=1).to(mask) * mask)
 
     def phases(self) -> list[Phase]:
         if self.separator is not None:

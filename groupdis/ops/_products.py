@@ -4,6 +4,7 @@ Each class has `forward(x, weight)`, and `backward(grad, x, weight, for_x, for_w
 the two gradients. Results have their channels last in memory, as the bias kernel needs.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -18,7 +19,8 @@ _CPU_HAS_BFLOAT16 = bool(build.bfloat16_instructions) and instruction_set == "av
 _PREFER_ONEDNN = (
     build.amd_processor and instruction_set == "avx512" and torch.backends.mkldnn.is_available()
 )
-_ONEDNN_FROM = 1 << 21  # multiplications; below this its set-up costs more than it gains
+# In multiplications: below these, threads, and then oneDNN's set-up, cost more than they gain.
+_SMALL_PRODUCT, _ONEDNN_FROM = 1 << 19, 1 << 21
 
 
 def fast_at_bfloat16(device: torch.device) -> bool:
@@ -52,12 +54,14 @@ def _widened_where_slow(product: Callable) -> Callable:
 def _multiply(a: Tensor, b: Tensor) -> Tensor:
     if a.dtype is not torch.float32 or not a.is_cpu:
         return _mm(a, b)
-    if (
-        _PREFER_ONEDNN
-        and a.shape[0] >= 16
-        and a.numel() * b.shape[1] >= _ONEDNN_FROM
-        and not torch.compiler.is_compiling()
-    ):
+    rows, work = a.shape[0], a.numel() * b.shape[1]
+    if work < _SMALL_PRODUCT or torch.compiler.is_compiling():
+        return torch.mm(a, b)
+    if rows == 1 and (parts := math.gcd(b.shape[1], torch.get_num_threads())) > 1:
+        # The library gives a single row one thread, but shares out a batch of products.
+        columns = b.unflatten(1, (parts, -1)).transpose(0, 1)
+        return torch.bmm(a.expand(parts, 1, -1), columns).view(1, -1).clone()
+    if _PREFER_ONEDNN and rows >= 16 and work >= _ONEDNN_FROM:
         weight = b.t() if b.is_contiguous() else b.t().contiguous()
         return torch.ops.mkldnn._linear_pointwise(a, weight, None, "none", [], "")
     return torch.mm(a, b)
@@ -95,8 +99,14 @@ class Convolution(NamedTuple):
     extra: tuple[int, int] = (0, 0)
 
     def forward(self, x: Tensor, weight: Tensor) -> Tensor:
-        if self.transposed and x.is_cpu and weight.shape[1] <= 4 and x.numel():
-            return _fold(x, weight, self.extra)
+        if x.is_cpu and (values := x.numel()):
+            if self.transposed:
+                if weight.shape[1] <= 4 or values * weight.shape[1] * 16 < _ONEDNN_FROM:
+                    return _fold(x, weight, self.extra)
+            elif values * weight.shape[0] * 4 < _ONEDNN_FROM:
+                return channels_last(
+                    _unfolding_convolution(x, weight, (4, 4), None, (2, 2), (1, 1))
+                )
         return channels_last(_convolution(x, weight, None, *self._geometry()))
 
     def backward(
@@ -110,12 +120,13 @@ class Convolution(NamedTuple):
 
 
 _convolution = _widened_where_slow(torch.ops.aten.convolution.default)
+_unfolding_convolution = _widened_where_slow(torch._C._nn.thnn_conv2d)  # type: ignore[attr-defined]
 _convolution_backward = _widened_where_slow(torch.ops.aten.convolution_backward.default)
 
 
 @_widened_where_slow
 def _fold(x: Tensor, weight: Tensor, extra: tuple[int, int]) -> Tensor:
-    """A transposed convolution to few channels, as a matrix product whose patches are then added.
+    """A transposed convolution as a matrix product whose patches are then added.
 
     oneDNN spreads output channels over SIMD lanes, so with 1 or 3 it is five times slower than this.
     """
@@ -123,9 +134,13 @@ def _fold(x: Tensor, weight: Tensor, extra: tuple[int, int]) -> Tensor:
     shape = count, weight.shape[1], 2 * height + extra[0], 2 * width + extra[1]
     out = torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=torch.channels_last)
     taps = weight.permute(0, 2, 3, 1).flatten(1)
-    pixels = x.permute(0, 2, 3, 1)
+    pixels, lines = x.permute(0, 2, 3, 1), out.permute(0, 2, 3, 1)
     run = max(1, (1 << 19) // (height * width * taps.shape[1]))  # so that patches stay in the cache
     for start in range(0, count, run):
-        patches = _multiply(pixels[start : start + run].flatten(0, 2), taps)
-        kernels.fold_patches_.default(out[start : start + run].permute(0, 2, 3, 1), patches)
+        source, target = (
+            (pixels, lines)
+            if count <= run
+            else (pixels[start : start + run], lines[start : start + run])
+        )
+        kernels.fold_patches_.default(target, _multiply(source.flatten(0, 2), taps))
     return out

@@ -21,7 +21,16 @@ pytestmark = pytest.mark.skipif(
 
 
 def compile_for_host(library, *flags):
-    command = ["g++", "-std=c++17", "-Og", "-shared", "-fPIC", "-fvisibility=hidden", *flags, f"-I{ROOT / 'csrc'}"]
+    command = [
+        "g++",
+        "-std=c++17",
+        "-Og",
+        "-shared",
+        "-fPIC",
+        "-fvisibility=hidden",
+        *flags,
+        f"-I{ROOT / 'csrc'}",
+    ]
     command += ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
     command += ["-DTORCH_TARGET_VERSION=0x020a000000000000", "-isystem", TORCH / "include"]
     command += [HERE / "kernels.cpp", f"-L{TORCH / 'lib'}", "-ltorch_cpu", "-o", library]
