@@ -104,14 +104,14 @@ class NinjaBuild(build_ext):
         folder.mkdir(parents=True, exist_ok=True)
         headers = [str(path) for path in CSRC.rglob("*.h")]
         with (folder / "build.ninja").open("w") as file:
-            writer = ninja.Writer(file, width=10_000)
+            writer = ninja.Writer(file, width=10_000)  # type: ignore[arg-type]
             writer.rule("run", "$line", description="groupdis: compiling $name")
             for name, (command, source) in jobs.items():
                 target = Path(self.get_ext_fullpath(f"groupdis.{name}")).resolve()
                 line = shlex.join([*command, str(CSRC / source), *link, "-o", str(target)])
                 variables = {"line": ninja.escape(line), "name": name}
                 writer.build(
-                    str(target), "run", [str(CSRC / source), *headers], variables=variables
+                    [str(target)], "run", [str(CSRC / source), *headers], variables=variables
                 )
         program = shutil.which("ninja", path=ninja.BIN_DIR) or "ninja"
         subprocess.run([program, "-C", folder], check=True)

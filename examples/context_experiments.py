@@ -30,11 +30,11 @@ SHOWN = 3000  # test digits in each plot
 
 
 def projections(seed: int) -> dict[str, Callable[..., Any]]:
-    methods = {"PCA": partial(PCA, random_state=seed)}
+    methods: dict[str, Callable[..., Any]] = {"PCA": partial(PCA, random_state=seed)}
     if find_spec("umap"):
         from umap import UMAP
 
-        methods["UMAP"] = partial(UMAP)  # unseeded, because a seed confines it to one thread
+        methods["UMAP"] = UMAP  # unseeded, because a seed confines it to one thread
     else:
         print('UMAP is left out; pip install ".[umap]" adds it.')
     return methods

@@ -30,9 +30,7 @@ def main() -> None:
         print("Scoring on the test digits:")
         commands.report(run, score_colored(trainer.model, train, test), LABELS)
         colored_grid(trainer.model, test).save(run / "swap_grid.png")
-    print(
-        f"{run / 'swap_grid.png'} shows each digit of its top row in each colour of its left column."
-    )
+    print(f"{run / 'swap_grid.png'} shows the top row's digits in the left column's colours.")
 
 
 if __name__ == "__main__":

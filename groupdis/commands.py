@@ -55,7 +55,7 @@ def settings(options: argparse.Namespace) -> dict[str, Any]:
 
 
 def run_folder(options: argparse.Namespace, name: str) -> Path:
-    """Return --out, or else the first free one of runs/name, runs/name-2, ...; to resume, the last."""
+    """Return --out, or the first free of runs/name, runs/name-2, ...; to resume, the last."""
     if options.out:
         return options.out
     folders = (Path("runs", name if i == 1 else f"{name}-{i}") for i in itertools.count(1))

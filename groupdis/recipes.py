@@ -87,7 +87,7 @@ def context_vae(
 def vae(
     images: Tensor, augmented: bool = False, model: dict[str, Any] | None = None, **settings: Any
 ) -> Trainer[VAE]:
-    """A baseline with the context VAE's networks and optimiser, which decodes as many images a step.
+    """A baseline with the context VAE's networks, optimiser and images decoded per step.
 
     With `augmented` it is fed the default context recipe's x1 and x2.
     """

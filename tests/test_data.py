@@ -59,7 +59,7 @@ def test_a_batch_holds_distinct_groups_of_distinct_members(sizes, members):
 
 def test_members_are_drawn_evenly():
     source = data.GroupedImages(numbered(30), torch.arange(30) // 10, 2, 3)
-    counts = source.plan(5000, torch.Generator().manual_seed(0)).index.flatten().bincount()
+    counts = source.plan(5000, torch.Generator().manual_seed(0)).rows.flatten().bincount()
     assert (counts - 1000).abs().max() < 120
 
 

@@ -46,7 +46,7 @@ class Feed:
         self._images = source.images.to(self.device if resident else "cpu")
         self._block, self._staged = -1, -1
         example = source.plan(1, torch.Generator())
-        shape = example.index.shape[1], *source.image_shape
+        shape = example.rows.shape[1], *source.image_shape
         self._buffers = torch.empty(shape, dtype=dtype, device=device), example.labels[0].to(device)
         self.batch = source.batch(*self._buffers)
         self._slots: list[_Slot] = []
@@ -103,7 +103,7 @@ class Feed:
         assert planned_labels is not None
         stored = self._images
         if not self._resident:
-            stored = self._upload(stored.index_select(0, self._host_plan.index[row]))
+            stored = self._upload(stored.index_select(0, self._host_plan.rows[row]))
             index = torch.arange(len(stored), device=self.device)
         ops.gather_images(stored, index, maps, colors, images.dtype, out=images)
         labels.copy_(planned_labels)

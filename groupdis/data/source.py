@@ -33,9 +33,9 @@ Batch = GroupBatch | TransitionBatch | ImageBatch
 
 
 class Plan(NamedTuple):
-    """Arguments for `ops.gather_images`, and labels, each with a leading dimension of steps."""
+    """Labels, and the index, maps and colours for `ops.gather_images`, step by step."""
 
-    index: Tensor
+    rows: Tensor
     labels: Tensor
     maps: Tensor | None = None
     colors: Tensor | None = None

@@ -23,7 +23,7 @@ def _encode(model: GroupAAE, digits: Digits, colors: Tensor) -> Codes:
 
 
 def score_colored(model: GroupAAE, train: Digits, test: Digits) -> dict[str, float]:
-    """Give every image a colour of its own, encode it alone, and probe both codes for both factors."""
+    """Give each image its own colour, encode it alone, and probe both codes for both factors."""
     generator = torch.Generator().manual_seed(0)
     colors = [random_colors(len(part.images), generator=generator) for part in (train, test)]
     codes = [_encode(model, *part) for part in zip((train, test), colors, strict=True)]

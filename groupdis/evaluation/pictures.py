@@ -29,7 +29,7 @@ def grid(rows: Sequence[Tensor], zoom: int = 2) -> Image.Image:
 
 
 def swap_grid(model: GroupAAE, instances: Tensor, groups: Tensor) -> Image.Image:
-    """Decode the instance code of each image in the top row with the group code of each at the left."""
+    """Decode each instance code of the top row with each group code of the left column."""
     codes = model.encode(instances).instance
     rows = [torch.cat([torch.full_like(instances[:1], 0.25), instances])]
     for donor in groups.split(1):

@@ -52,7 +52,8 @@ def embeddings(panels: dict[str, Tensor], labels: Tensor, columns: int = 4) -> F
     """Scatter each panel's codes (N, D), coloured by class."""
 
     def draw(axes: Axes, codes: np.ndarray) -> None:
-        axes.scatter(*_plane(codes).T, c=_COLORS(labels.numpy() % 10), s=2, linewidths=0)
+        x, y = _plane(codes).T
+        axes.scatter(x, y, c=_COLORS(labels.numpy() % 10), s=2, linewidths=0)
 
     return _panels(panels, labels, columns, draw)
 

@@ -93,7 +93,7 @@ class GroupAAE(Model):
         self.declare_losses(weights, loss_weights)
 
     def encode(self, images: Tensor) -> Codes:
-        """Return the posterior means of images (N, C, H, W), uint8 or in [0, 1], each on its own."""
+        """Return the posterior means of images (N, C, H, W), uint8 or in [0, 1], each alone."""
         means = self._means(images, sum(self.dims)) * self.active.mask
         return Codes(*means.split_with_sizes(self.dims, dim=1))
 

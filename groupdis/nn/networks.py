@@ -46,7 +46,7 @@ def _he_init(layers: Sequence[nn.Module]) -> None:
 
 
 class MLP(nn.ModuleList):
-    """The hidden layers of `network`, then a layer that has no activation unless `last` names one."""
+    """The hidden layers of `network`, then an output layer whose activation is `last`."""
 
     def __init__(self, inputs: int, outputs: int, network: Network, last: str = "none") -> None:
         widths = [inputs, *network.hidden]
@@ -73,7 +73,7 @@ class Encoder(nn.Module):
 
     @property
     def head(self) -> Dense:
-        return self.mlp[-1]
+        return self.mlp[-1]  # type: ignore[return-value]
 
     def laid_out(self, images: Tensor) -> Tensor:
         """Return images in the memory layout of convolutions, to copy them once for all uses."""

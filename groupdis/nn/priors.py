@@ -6,7 +6,7 @@ from torch.distributions import Distribution
 
 
 class Prior(nn.Module):
-    """Parameters are buffers, so a prior moves, saves and replays in a CUDA graph with its model."""
+    """Parameters are buffers, so a prior moves, is saved and is graphed with its model."""
 
     moments: Tensor  # (2, dims): each dimension's mean and log-variance
 
@@ -85,7 +85,9 @@ class SampledPrior(Prior):
         return self.samples[torch.randint(len(self.samples), (count,), device=self.samples.device)]
 
 
-_KINDS = {kind.__name__: kind for kind in (GaussianPrior, GaussianMixturePrior, SampledPrior)}
+_KINDS: dict[str, type] = {
+    kind.__name__: kind for kind in (GaussianPrior, GaussianMixturePrior, SampledPrior)
+}
 
 
 def as_prior(prior: Prior | Distribution | dict | None, dims: int) -> Prior:
@@ -93,7 +95,7 @@ def as_prior(prior: Prior | Distribution | dict | None, dims: int) -> Prior:
     if prior is None:
         return GaussianPrior(dims)
     if isinstance(prior, dict):
-        blank = {name: torch.ones(shape) for name, shape in prior["shapes"].items()}
+        blank: dict = {name: torch.ones(shape) for name, shape in prior["shapes"].items()}
         return _KINDS[prior["kind"]](**(blank or {"dims": dims}))
     if isinstance(prior, Distribution):
         prior = SampledPrior.of(prior, dims)

@@ -128,7 +128,7 @@ _convolution_backward = _widened_where_slow(torch.ops.aten.convolution_backward.
 def _fold(x: Tensor, weight: Tensor, extra: tuple[int, int]) -> Tensor:
     """A transposed convolution as a matrix product whose patches are then added.
 
-    oneDNN spreads output channels over SIMD lanes, so with 1 or 3 it is five times slower than this.
+    oneDNN spreads output channels over SIMD lanes, so with 1 or 3 it is far slower than this.
     """
     count, _, height, width = x.shape
     shape = count, weight.shape[1], 2 * height + extra[0], 2 * width + extra[1]

@@ -54,7 +54,8 @@ def mlp(x: Tensor, layers: Sequence[tuple[Tensor, Tensor, str, float]]) -> Tenso
     """Apply `linear` with each of `layers` as its other arguments, as one node for autograd."""
     op = "linear"
     _checks.matrix(op, "x", x)
-    width, steps, parameters = x.shape[1], [], []
+    width, steps = x.shape[1], []
+    parameters: list[Tensor] = []
     for weight, bias, activation, dropout in layers:
         _checks.floating(op, "weight", weight)
         if weight.ndim != 2 or weight.shape[1] != width:

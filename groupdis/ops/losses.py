@@ -26,7 +26,7 @@ def reconstruction_loss(logits: Tensor, target: Tensor, likelihood: str = "berno
     """Return the negative log-likelihood of `target`, summed over pixels, averaged over the batch.
 
     "bernoulli" is binary cross-entropy from logits. "gaussian" takes `logits` as the mean of a unit
-    Gaussian and leaves out the constant: half the squared error. `target` may be of any float dtype.
+    Gaussian and leaves out the constant: half the squared error. `target` has any float dtype.
     """
     op = "reconstruction_loss"
     _checks.floating(op, "logits", logits)

@@ -56,7 +56,7 @@ def sample_pool(
     num_groups: int | None = None,
     noise: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Sample as `reparameterize` does, then pool z's last `group_dims` columns as `group_mean` does.
+    """Sample as `reparameterize` does, then apply `group_mean` to the last `group_dims` columns.
 
     The KL, against N(0, I), is that of each row before pooling.
     """

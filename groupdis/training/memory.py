@@ -10,7 +10,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # from malloc.h
 
 @contextmanager
 def freed_memory_kept() -> Iterator[None]:
-    """A step frees its gradients and the next one allocates them again. Left to itself, glibc unmaps
+    """A step frees its gradients and the next one allocates them again. Left alone, glibc unmaps
     them in between, and faulting the pages back in can take a quarter of the step.
 
     Afterwards the memory is returned, and the thresholds are the largest that glibc sets by itself.

@@ -60,7 +60,7 @@ def read_config(run: Path) -> dict:
         raise ValueError(f"{path} is damaged: {error!r}") from error
     if newer:
         raise ValueError(
-            f"{run} has format {config['format']} but this groupdis reads up to {FORMAT}; upgrade it"
+            f"{run} has format {config['format']} but groupdis reads up to {FORMAT}; upgrade it"
         )
     return config
 
