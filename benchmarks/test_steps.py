@@ -52,6 +52,7 @@ def compare(trainer: Trainer, listed: Job | None, race: Callable, laps: int) -> 
     )
     # While our trainer runs, freed memory stays with the process, for the baselines too.
     with trainer.running() as step:
+        step()  # libraries allocate their workspaces
         peak = peak_bytes(step) + working_copy  # before a CUDA graph takes memory of its own
         for _ in range(WARMUP_STEPS + 1):
             for job in (step, *best.values()):

@@ -163,7 +163,8 @@ def warp(images: Tensor, maps: Tensor) -> Tensor:
     theta[:, 1] *= 2 / height
     theta[:, :, 0] *= width / 2
     theta[:, :, 1] *= height / 2
-    grid = F.affine_grid(theta, list(images.shape), align_corners=False)
+    with torch.autocast("cpu" if images.is_meta else images.device.type, enabled=False):
+        grid = F.affine_grid(theta, list(images.shape), align_corners=False)
     return F.grid_sample(wide, grid, align_corners=False).to(images.dtype)
 
 

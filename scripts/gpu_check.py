@@ -32,46 +32,31 @@ class Stage(NamedTuple):
 
 def sanitizer(tool: str) -> Stage:
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
-    command += [
-        "--kernel-name",
-        "kns=groupdis",
-        *PYTEST,
-        "tests/ops",
-        "-k",
-        "cuda and not 16 and not 64",
-    ]
+    command += ["--kernel-name", "kns=groupdis", *PYTEST, "tests/ops", "-k", "cuda and float32"]
     # Without the cache, each tensor is an allocation whose bounds the tool knows.
-    return Stage(tool, 120, command, (("PYTORCH_NO_CUDA_MEMORY_CACHING", "1"),))
+    return Stage(tool, 130, command, (("PYTORCH_NO_CUDA_MEMORY_CACHING", "1"),))
 
 
-BUILD = Stage("build", 90, [sys.executable, "setup.py", "build_ext", "--inplace"])
+def tests(name: str, *selection: str) -> Stage:
+    return Stage(name, 130, [*PYTEST, *selection], (("GROUPDIS_TEST_HUGE", "1"),))
+
+
+BUILD = Stage("build", 240, [sys.executable, "setup.py", "build_ext", "--inplace"])
 CHECKS = [
-    Stage("ops", 120, [*PYTEST, "tests/ops", "tests/test_op_integration.py", "-k", "cuda"]),
-    Stage(
-        "huge", 120, [*PYTEST, "tests/test_huge.py", "-k", "cuda"], (("GROUPDIS_TEST_HUGE", "1"),)
-    ),
-    Stage(
-        "training",
-        120,
-        [
-            *PYTEST,
-            "tests",
-            "--ignore=tests/ops",
-            "--ignore=tests/cuda_on_host",
-            "--ignore=tests/test_op_integration.py",
-            "-k",
-            "cuda",
-        ],
-    ),
-    Stage("graphs-and-streams", 120, [*PYTEST, "tests/test_gpu_training.py"]),
+    tests("ops", "tests/ops", "tests/test_op_integration.py", "-k", "cuda"),
+    tests("huge", "tests/test_huge.py", "-k", "cuda"),
+    tests("training", *(f"tests/test_{n}.py" for n in ("data", "training", "runs")), "-k", "cuda"),
+    tests("graphs-and-streams", "tests/test_gpu_training.py"),
+    tests("examples", "tests/test_examples.py", "-k", "main_job or transitions"),
     *map(sanitizer, ["memcheck", "racecheck", "synccheck"]),
 ]
+# In order of importance, since compiling the baselines may use up the time.
 BENCHMARKS = {
-    "steps": ["benchmarks/test_steps.py", "-k", "own"],
     "batches": ["benchmarks/test_batches.py"],
+    "inference": ["benchmarks/test_inference.py"],
+    "steps": ["benchmarks/test_steps.py", "-k", "own"],
     "ops": ["benchmarks/test_ops.py"],
     "large-steps": ["benchmarks/test_steps.py", "-k", "1024"],
-    "inference": ["benchmarks/test_inference.py"],
 }
 
 
@@ -86,7 +71,7 @@ def run(stage: Stage, out: Path) -> str:
         try:
             verdict = "passed" if process.wait(stage.seconds) == 0 else "FAILED"
         except subprocess.TimeoutExpired:
-            verdict = "FAILED: out of time"
+            verdict = "out of time"
             process.send_signal(signal.SIGINT)  # pytest then prints what it has
             try:
                 process.wait(5)
@@ -109,11 +94,12 @@ def main() -> None:
         sys.exit("error: torch sees no GPU")
     deadline = time.monotonic() + options.seconds
     options.out.mkdir(parents=True, exist_ok=True)
-    os.environ["TORCH_CUDA_ARCH_LIST"] = "{}.{}".format(*torch.cuda.get_device_capability())
+    # As in an installation, the card's code is made from the PTX of the oldest architecture.
+    os.environ["TORCH_CUDA_ARCH_LIST"] = "7.5 {}.{}".format(*torch.cuda.get_device_capability())
     wanted = options.only or ["checks", *BENCHMARKS]
 
     lines = [run(BUILD, options.out)]
-    if "FAILED" not in lines[0]:
+    if "passed" in lines[0]:
         with ThreadPoolExecutor(len(CHECKS)) as pool:  # these are not timed, so they share the card
             lines += pool.map(
                 lambda stage: run(stage, options.out), CHECKS if "checks" in wanted else []
@@ -122,9 +108,7 @@ def main() -> None:
             left = int(deadline - time.monotonic()) - 5
             stage = Stage(f"benchmark-{name}", left, [*PYTEST, *BENCHMARKS[name]])
             lines.append(
-                run(stage, options.out)
-                if left > 0
-                else f"| {stage.name} | FAILED: no time left | |"
+                run(stage, options.out) if left > 0 else f"| {stage.name} | out of time | |"
             )
 
     source_hash = runpy.run_path(str(ROOT / "groupdis/_sources.py"))["source_hash"](ROOT / "csrc")
@@ -133,7 +117,7 @@ def main() -> None:
     tables = [log.read_text() for log in sorted(options.out.glob("benchmark-*.log"))]
     (options.out / "summary.md").write_text("\n".join([summary, *tables]))
     print(summary)
-    sys.exit("FAILED" in summary)
+    sys.exit(any("passed" not in line for line in lines))
 
 
 if __name__ == "__main__":

@@ -32,6 +32,13 @@ def test_warps_agree_with_torchvision(shape, device):
             )
 
 
+def test_autocast_does_not_blur_a_warp():
+    images, turn = torch.rand(1, 1, 64, 64), data.Affine(angle=24)
+    with torch.autocast("cpu"):
+        inside = turn(images)
+    torch.testing.assert_close(inside, turn(images))
+
+
 def test_maps_compose_in_order():
     shift, turn = data.Affine(translate=(3, 0)), data.Affine(angle=90)
     maps = then(data.affine_maps(*shift), data.affine_maps(*turn))[None]

@@ -15,11 +15,6 @@ GPU = {"device": "cuda", "steps": 20}
 DELAY_CYCLES = 20_000_000  # about 10 ms: far longer than a tiny step
 
 
-@pytest.fixture(autouse=True)
-def _repeatable_convolutions(monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
-
-
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_graphed_and_ungraphed_training_agree(kind, precision):
@@ -81,12 +76,13 @@ def test_the_host_does_not_wait_between_logs(kind):
 @pytest.mark.parametrize("delayed", ["main", "side"])
 @pytest.mark.parametrize("resident", [True, False])
 def test_overlap_changes_nothing_when_either_stream_lags(kind, delayed, resident):
-    trainer = tiny(kind, **GPU)
+    settings = GPU | {"steps": 70}  # past the planning of new batches
+    trainer = tiny(kind, **settings)
     trainer.feed = Feed(trainer.source, "cuda", resident=resident)
     stream = trainer.feed.stream if delayed == "side" else torch.cuda.current_stream()
     with trainer.running() as step:
-        for _ in range(GPU["steps"]):
+        for _ in range(70):
             with torch.cuda.stream(stream):
                 torch.cuda._sleep(DELAY_CYCLES)
             step()
-    assert same_weights(trainer.model, trained(kind, overlap=False, **GPU))
+    assert same_weights(trainer.model, trained(kind, overlap=False, **settings))

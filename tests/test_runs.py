@@ -46,8 +46,8 @@ def test_a_run_of_format_1_still_opens():
 
 @pytest.mark.parametrize("kind", ["default", "thesis", "paper_with_a_function"])
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_resuming_after_ctrl_c_ends_bit_for_bit(kind, precision, tmp_path):
-    settings = {"steps": 9, "precision": precision}
+def test_resuming_after_ctrl_c_ends_bit_for_bit(kind, precision, device, tmp_path):
+    settings = {"steps": 9, "precision": precision, "device": device.type}
     with pytest.raises(KeyboardInterrupt):
         interrupt_at(tiny(kind, **settings), 3).fit(tmp_path, progress=False)
     resumed, unbroken = tiny(kind, **settings), tiny(kind, **settings)

@@ -178,6 +178,13 @@ def test_unsuitable_data_is_refused(source, message):
         Trainer(GroupAAE((3, 28, 28)), source, Settings(1))
 
 
+def test_a_step_cannot_outlive_its_block():
+    with tiny().running() as step:
+        step()
+    with pytest.raises(RuntimeError, match="after its"):
+        step()
+
+
 def test_a_missing_device_is_named():
     with pytest.raises(ValueError, match="device 'cuda:99' cannot be used"):
         tiny(device="cuda:99")

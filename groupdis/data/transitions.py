@@ -79,7 +79,7 @@ class AugmentedImages(TransitionSource):
     """x1 is one of the uint8 `images`, warped by `jitter` if given, and x2 a random action on x1.
 
     An action is an `Affine`, which the batch kernel applies, or any function that takes a batch of
-    float32 images in [0, 1] and returns one of the same shape.
+    float32 images in [0, 1], on the training device, and returns one of the same shape.
     """
 
     def __init__(

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -45,6 +46,13 @@ def use_kernel(tensor: Tensor) -> bool:
             "with nvcc on PATH, or choose plain PyTorch: --backend torch, ops.backend('torch')."
         )
     return True
+
+
+def apply(function: Any, *arguments: Any) -> Any:
+    """Call an autograd function. torch.compile cannot trace one that is given a tensor twice."""
+    if torch.compiler.is_compiling():
+        return function.apply(*[a.view_as(a) if isinstance(a, Tensor) else a for a in arguments])
+    return function.apply(*arguments)
 
 
 def draw_key(like: Tensor) -> Tensor:

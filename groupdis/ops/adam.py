@@ -1,5 +1,6 @@
 """The optimiser's pass over the weights. The arithmetic is in csrc/math/adam.h."""
 
+import torch
 from torch import Tensor
 
 from groupdis import reference
@@ -28,6 +29,8 @@ def adam_(
         return
     if bool(masters) != (weights[0].itemsize == 2):
         raise ValueError("adam_: masters must be given for 16-bit weights, and only for those")
+    if rate.dtype is not torch.float32 or step.dtype is not torch.float32:
+        raise TypeError(f"adam_: rate and step must be float32, got {rate.dtype} and {step.dtype}")
     # Autograd lays a gradient out like its weight, so this copies only what a caller made by hand.
     grads = [
         grad if grad.stride() == weight.stride() or grad.shape != weight.shape
@@ -36,3 +39,4 @@ def adam_(
     ]  # fmt: skip
     update = kernels.adam_.default if use_kernel(weights[0]) else reference.adam_
     update(weights, grads, masters, means, squares, rate, step, *betas, epsilon, weight_decay)
+    torch.autograd.graph.increment_version(weights)

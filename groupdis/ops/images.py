@@ -26,7 +26,7 @@ def gather_images(
     `images` is uint8 (M, C, H, W) and `index` is (N,). `maps` is float32 (N, 2, 3): each takes an
     output pixel's (x, y), measured from the centre, to the point that is read, bilinearly and with
     zeros outside. `groupdis.data.affine_maps` makes them. `colors` is float32 (N, C), or (N, K) for
-    any K if the images are grey. The result has no gradient.
+    any K if the images are grey. The result has no gradient, and goes into `out` if given.
     """
     op = "gather_images"
     if not isinstance(images, Tensor) or images.dtype is not torch.uint8:
@@ -55,6 +55,8 @@ def gather_images(
     shape = count, channels, height, width
     if out is not None:
         _expect("out", out, shape, dtype, images)
+        if not out.is_contiguous():
+            raise ValueError(f"{op}: out must be contiguous, got strides {out.stride()}")
     if not use_kernel(images):
         batch = reference.gather_images(images, index, maps, colors, dtype).detach()
         return batch if out is None else out.copy_(batch)

@@ -12,7 +12,7 @@ from torch.autograd import Function
 
 from groupdis import reference
 from groupdis.ops import _checks, _products
-from groupdis.ops._backend import draw_key, first_order_only, use_kernel
+from groupdis.ops._backend import apply, draw_key, first_order_only, use_kernel
 from groupdis.ops._native import kernels
 
 _activate_ = kernels.bias_activation_.default
@@ -144,7 +144,7 @@ def _operands(op: str, x: Tensor, weight: Tensor, bias: Tensor) -> Any:
 def _run(x: Tensor, steps: list[Step], *parameters: Any) -> Tensor:
     """`parameters` holds a weight and a bias for each step."""
     if torch.is_grad_enabled():
-        return _Layers.apply(x, steps, *parameters)
+        return apply(_Layers, x, steps, *parameters)
     return _forward(x, steps, parameters, None)
 
 
@@ -158,7 +158,9 @@ def _forward(x: Tensor, steps: list[Step], parameters: tuple, tape: list | None)
         out = saved if in_place else torch.empty_like(saved)
         _activate_(out, None if in_place else saved, bias, _SLOPES[activation], dropout, key)
         if tape is not None:
-            tape += None if weight is None else x, weight, bias, saved, key
+            # Without an activation none is needed, so the caller may change the output in place.
+            needed = None if activation == "none" else saved
+            tape += None if weight is None else x, weight, bias, needed, key
         x = out
     return x
 
@@ -181,6 +183,7 @@ class _Layers(Function):
         for i in reversed(range(len(ctx.steps))):
             product, activation, dropout = ctx.steps[i]
             x, weight, bias, saved, key = tape[5 * i : 5 * i + 5]
+            saved = grad if saved is None else saved
             for_weight, for_bias = needs[2 * i + 2 : 2 * i + 4]
             grad, of_bias = _activate_backward(
                 grad, saved, bias, _SLOPES[activation], dropout, key, for_bias

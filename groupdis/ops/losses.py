@@ -13,7 +13,7 @@ from torch.autograd import Function
 
 from groupdis import reference
 from groupdis.ops import _checks
-from groupdis.ops._backend import first_order_only, use_kernel
+from groupdis.ops._backend import apply, first_order_only, use_kernel
 from groupdis.ops._native import kernels
 
 _reconstruction = kernels.reconstruction_loss.default
@@ -38,7 +38,7 @@ def reconstruction_loss(logits: Tensor, target: Tensor, likelihood: str = "berno
         return reference.reconstruction_loss(logits, target, likelihood)
     if target.dtype is not logits.dtype:
         target = target.to(reference.accumulation_dtype(logits))
-    return _Reconstruction.apply(logits, target, likelihood == "gaussian", _grad_now(logits))
+    return apply(_Reconstruction, logits, target, likelihood == "gaussian", _grad_now(logits))
 
 
 def discriminator_loss(real_logits: Tensor, fake_logits: Tensor) -> Tensor:
@@ -53,7 +53,7 @@ def discriminator_loss(real_logits: Tensor, fake_logits: Tensor) -> Tensor:
         )
     if not use_kernel(real_logits):
         return reference.discriminator_loss(real_logits, fake_logits)
-    return _Adversarial.apply(real_logits, fake_logits, _grad_now(fake_logits))
+    return apply(_Adversarial, real_logits, fake_logits, _grad_now(fake_logits))
 
 
 def generator_loss(fake_logits: Tensor) -> Tensor:

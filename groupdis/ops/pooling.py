@@ -8,7 +8,7 @@ from torch.autograd import Function
 
 from groupdis import reference
 from groupdis.ops import _checks
-from groupdis.ops._backend import first_order_only, use_kernel
+from groupdis.ops._backend import apply, first_order_only, use_kernel
 from groupdis.ops._native import kernels
 
 _mean = kernels.group_mean.default
@@ -49,7 +49,7 @@ def pool_gaussians(
     if not use_kernel(mu):
         return reference.pool_gaussians(mu, logvar, groups, rule, num_groups)
     groups, num_groups = reference.number_groups(groups, num_groups)
-    pooled = _PoolGaussians.apply(mu, logvar, groups, num_groups, rule == "product")
+    pooled = apply(_PoolGaussians, mu, logvar, groups, num_groups, rule == "product")
     # The backward pass needs the pooled values unrounded, so they are narrowed out here.
     return pooled if mu.itemsize > 2 else (pooled[0].to(mu.dtype), pooled[1].to(mu.dtype))
 

@@ -7,7 +7,7 @@ from torch.autograd import Function
 
 from groupdis import reference
 from groupdis.ops import _checks
-from groupdis.ops._backend import draw_key, first_order_only, use_kernel
+from groupdis.ops._backend import apply, draw_key, first_order_only, use_kernel
 from groupdis.ops._native import kernels
 
 _sample = kernels.sample.default
@@ -45,7 +45,7 @@ def reparameterize(
         return reference.reparameterize(
             mu, logvar, noise, prior_mu=prior_mu, prior_logvar=prior_logvar
         )
-    return _Sample.apply(mu, logvar, noise, prior_mu, prior_logvar, None, 0, -1)
+    return apply(_Sample, mu, logvar, noise, prior_mu, prior_logvar, None, 0, -1)
 
 
 def sample_pool(
@@ -68,7 +68,7 @@ def sample_pool(
     if not use_kernel(mu):
         return reference.sample_pool(mu, logvar, groups, group_dims, num_groups, noise)
     num_groups = -1 if num_groups is None else num_groups
-    return _Sample.apply(mu, logvar, noise, None, None, groups, group_dims, num_groups)
+    return apply(_Sample, mu, logvar, noise, None, None, groups, group_dims, num_groups)
 
 
 def _posterior(op: str, mu: Tensor, logvar: Tensor, noise: Tensor | None) -> Any:

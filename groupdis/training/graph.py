@@ -1,5 +1,6 @@
 """Replays a training step as a CUDA graph."""
 
+import gc
 from collections.abc import Callable
 
 import torch
@@ -31,7 +32,9 @@ class Graphed:
             self.warmups += 1
             return
         if self.graph is None:
-            self.graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(self.graph, stream=self.stream):
+            gc.collect()  # or an older graph might be destroyed during this capture, and spoil it
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph, stream=self.stream):
                 self.step()  # recorded, not run
+            self.graph = graph
         self.graph.replay()

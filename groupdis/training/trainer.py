@@ -59,6 +59,9 @@ class Trainer(Generic[AnyModel]):
             stack.enter_context(self._own_random_numbers())
             if on_gpu:
                 stack.enter_context(torch.cuda.device(self.device))
+                cudnn = torch.backends.cudnn  # a seed must give the same bits again
+                stack.callback(setattr, cudnn, "deterministic", cudnn.deterministic)
+                cudnn.deterministic = True
             else:
                 stack.enter_context(freed_memory_kept())
             self.model.train()
@@ -66,7 +69,12 @@ class Trainer(Generic[AnyModel]):
             graphed = on_gpu and self.settings.graph
             update = Graphed(self._update, self.device) if graphed else self._update
 
+            ended: list[bool] = []
+            stack.callback(ended.append, True)
+
             def step() -> None:
+                if ended:  # a graph would replay over memory that has been freed
+                    raise RuntimeError("step was called after its `with trainer.running()` ended")
                 self.feed.load(self.steps_done)
                 self.optimizer.rate.fill_(self.settings.rate_at(self.steps_done))
                 self.model.set_progress(self.steps_done / self.settings.steps)

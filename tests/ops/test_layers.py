@@ -62,6 +62,11 @@ def test_convolutions_on_the_route_for_large_inputs(op, monkeypatch):
     assert_matches_float64(lambda *x: (op(*x, "relu"),), inputs)
 
 
+def test_an_output_without_activation_may_be_changed_in_place(device):
+    inputs = leaves((4, 3), (5, 3), (5,), dtype=torch.float32, device=device)
+    assert_matches_float64(lambda *x: (ops.linear(*x).relu_(),), inputs)
+
+
 def test_a_single_row_is_shared_out_over_threads(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 6)
     inputs = leaves((1, 1100), (512, 1100), (512,), dtype=torch.float32, device="cpu")
