@@ -55,10 +55,12 @@ def main() -> None:
     for latent in options.latents:
         codes, paths = {}, {}
         for name, title, recipe, arguments in NETWORKS:
-            trainer = recipe(
-                train.images, model={"latent": latent, **arguments}, **commands.settings(options)
-            )
             run = out / f"{name}-{latent}"
+            trainer = recipe(
+                train.images,
+                model={"latent": latent, **arguments},
+                **commands.settings(options, run),
+            )
             commands.fit(trainer, run, options.resume and run.exists())
             if options.no_report:
                 continue

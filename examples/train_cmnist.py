@@ -20,8 +20,10 @@ def main() -> None:
     options = parser.parse_args()
 
     train, test = commands.digits(options)
-    trainer = recipes.group_aae(train.images, preset=options.preset, **commands.settings(options))
     run = commands.run_folder(options, "cmnist")
+    trainer = recipes.group_aae(
+        train.images, preset=options.preset, **commands.settings(options, run)
+    )
     commands.fit(trainer, run, options.resume)
     if options.no_report:
         return

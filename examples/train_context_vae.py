@@ -18,13 +18,13 @@ def main() -> None:
     options = parser.parse_args()
 
     train, test = commands.digits(options)
+    run = commands.run_folder(options, "context")
     trainer = recipes.context_vae(
         train.images,
         preset=options.preset,
         model={"latent": options.latent},
-        **commands.settings(options),
+        **commands.settings(options, run),
     )
-    run = commands.run_folder(options, "context")
     commands.fit(trainer, run, options.resume)
     if options.no_report:
         return

@@ -2,7 +2,6 @@
 
 import argparse
 import itertools
-import json
 import signal
 import sys
 import time
@@ -46,12 +45,14 @@ def digits(options: argparse.Namespace) -> tuple[Digits, Digits]:
     return train, test
 
 
-def settings(options: argparse.Namespace) -> dict[str, Any]:
-    """Return the fields of `Settings` that the flags set."""
-    given = {
-        name: getattr(options, name) for name in ("steps", "seed", "device", "precision", "backend")
-    }
-    return {name: value for name, value in given.items() if value is not None}
+def settings(options: argparse.Namespace, run: Path) -> dict[str, Any]:
+    """Return the fields of `Settings` that the flags set. A resumed run keeps its length."""
+    given = {name: getattr(options, name) for name in ("seed", "device", "precision", "backend")}
+    if options.steps is not None:
+        given["steps"] = options.steps
+    elif options.resume:
+        given["steps"] = runs.read_config(run)["settings"]["steps"]
+    return given
 
 
 def run_folder(options: argparse.Namespace, name: str) -> Path:
@@ -83,8 +84,7 @@ def report(run: Path, scores: dict[str, float], labels: dict[str, str]) -> None:
     width = max(map(len, labels.values()))
     for name, label in labels.items():
         print(f"  {label:<{width}}  {scores[name]:7.3f}")
-    path = run / runs.METRICS
-    runs.write_json(path, json.loads(path.read_bytes()) | {"scores": scores})
+    runs.write_scores(run, scores)
 
 
 @contextmanager

@@ -55,6 +55,7 @@ def test_flags_and_run_folders(tmp_path):
     (tmp_path / "runs/cmnist").mkdir(parents=True)
     assert "into runs/cmnist-2" in example("train_cmnist.py", tmp_path, *flags, 1).stdout
     assert "Reached step 2" in example("train_cmnist.py", tmp_path, *flags, 2, "--resume").stdout
+    assert "Reached step 2" in example("train_cmnist.py", tmp_path, *flags[:-1], "--resume").stdout
     refused = example("train_cmnist.py", tmp_path, *flags, 2, "--out", "runs/cmnist-2")
     assert refused.returncode == 1
     assert "already holds a run" in refused.stderr

@@ -81,6 +81,14 @@ def test_resuming_takes_more_steps_but_nothing_else(tmp_path):
     assert longer.losses()["step"] == [6, 8]
 
 
+def test_scores_last_as_long_as_the_weights_they_describe(tmp_path):
+    tiny().fit(tmp_path, progress=False)
+    runs.write_scores(tmp_path, {"psnr": 1.0})
+    for steps, kept in [(6, True), (7, False)]:
+        tiny(steps=steps).fit(tmp_path, resume=True, progress=False)
+        assert ("scores" in json.loads((tmp_path / runs.METRICS).read_text())) == kept
+
+
 def test_a_nan_loss_stops_the_run_and_keeps_the_last_checkpoint(tmp_path):
     trainer = tiny(steps=150, checkpoint_seconds=0)
     trainer.model.schedules["reconstruction"] = lambda progress: 1 if progress < 0.5 else torch.nan

@@ -33,7 +33,8 @@ class Model(nn.Module):
             model.total(phase(batch)).backward()
             optimizer.step()
 
-    A phase gives gradients only to the parameters that it trains.
+    A phase gives gradients only to the parameters that it trains. One of the losses is called
+    "reconstruction".
     """
 
     encoder: Encoder

@@ -183,9 +183,8 @@ class GroupAAE(Model):
         pairing = Pairing(batch.groups)
         own = torch.cat([group_mu, group_logvar], dim=1)
         mean = ops.group_mean(own, batch.groups, batch.num_groups)
-        others_mu, others_logvar = (mean + (mean - own) / (pairing.sizes - 1).clamp(min=1)).chunk(
-            2, 1
-        )
+        others = mean + (mean - own) / (pairing.sizes - 1).clamp(min=1)
+        others_mu, others_logvar = others.chunk(2, dim=1)
 
         instance, instance_kl = self._sample(instance_mu, instance_logvar, 0)
         group, group_kl = self._sample(others_mu, others_logvar, 1)

@@ -1,12 +1,21 @@
 """What a training run is told, apart from its model and its data."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 import torch
 
 from groupdis import ops
 
 PRECISIONS = ("auto", "fp32", "bf16")
+FREE_ON_RESUME = {
+    "steps",
+    "device",
+    "precision",
+    "backend",
+    "graph",
+    "overlap",
+    "checkpoint_seconds",
+}
 
 
 @dataclass(frozen=True)
@@ -55,8 +64,3 @@ class Settings:
     def resolve_dtype(self, device: torch.device) -> torch.dtype:
         fast = self.precision == "auto" and ops.fast_at_bfloat16(device)
         return torch.bfloat16 if fast or self.precision == "bf16" else torch.float32
-
-    def fixed(self) -> dict:
-        """Return the settings that must not change when a run is resumed."""
-        free = {"steps", "device", "precision", "backend", "graph", "overlap", "checkpoint_seconds"}
-        return {name: value for name, value in asdict(self).items() if name not in free}

@@ -1,12 +1,8 @@
 """The training loop of every model."""
 
-import json
-import signal
-import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict
 from pathlib import Path
 from typing import Generic, TypeVar
 
@@ -19,6 +15,7 @@ from groupdis.data import Feed, Source
 from groupdis.models import Model
 from groupdis.training import runs
 from groupdis.training.graph import Graphed
+from groupdis.training.interrupts import deferred_signals
 from groupdis.training.memory import freed_memory_kept
 from groupdis.training.optimizer import Optimizer
 from groupdis.training.settings import Settings
@@ -96,13 +93,15 @@ class Trainer(Generic[AnyModel]):
         elif resume:
             raise ValueError("resume needs the folder of the run")
         total, saved_at = self.settings.steps, time.monotonic()
-        bar = tqdm(total=total, initial=self.steps_done, unit="step", disable=not progress)
-        with _deferred_signals() as signals, bar, self.running() as step:
+        bar = tqdm(
+            total=total, initial=self.steps_done, unit="step", mininterval=0.5, disable=not progress
+        )
+        with deferred_signals() as signals, bar, self.running() as step:
             while self.steps_done < total and not signals:
                 step()
                 bar.update()
                 if self.steps_done % LOG_EVERY == 0 or self.steps_done == total:
-                    bar.set_postfix(self._log(), refresh=False)
+                    bar.set_postfix(reconstruction=self._log()["reconstruction"], refresh=False)
                     if run and time.monotonic() - saved_at > self.settings.checkpoint_seconds:
                         self._save(run)
                         saved_at = time.monotonic()
@@ -178,68 +177,16 @@ class Trainer(Generic[AnyModel]):
         # The state has its own copy of the weights, so that no crash can leave the two out of step.
         runs.write_tensors(run / runs.STATE, state)
         runs.write_tensors(run / runs.WEIGHTS, self._weights())
-        runs.write_json(run / runs.METRICS, {"losses": self.losses()})
+        runs.write_losses(run, self.losses())
 
     def _open(self, run: Path, resume: bool) -> None:
-        config = {
-            "format": runs.FORMAT,
-            "model": type(self.model).__name__,
-            "arguments": self.model.arguments,
-            "data": self.source.fingerprint(),
-            "settings": asdict(self.settings),
-        }
-        if resume:
-            self._restore(run, json.loads(json.dumps(config)))
-        elif any((run / name).exists() for name in (runs.CONFIG, runs.WEIGHTS, runs.METRICS)):
-            raise FileExistsError(f"{run} already holds a run; resume it or choose another folder")
-        run.mkdir(parents=True, exist_ok=True)
-        runs.write_json(run / runs.CONFIG, config)
-
-    def _restore(self, run: Path, config: dict) -> None:
-        def compared(described: dict) -> dict:
-            fixed = {name: described["settings"][name] for name in self.settings.fixed()}
-            return (
-                {key: described[key] for key in ("model", "data")} | described["arguments"] | fixed
-            )
-
-        before = compared(runs.read_config(run))
-        for name, value in compared(config).items():
-            if before.get(name) != value:
-                raise ValueError(
-                    f"cannot resume {run}: its {name} was {before.get(name)} and is now {value}"
-                )
-        if not (run / runs.STATE).exists():
-            if (run / runs.WEIGHTS).exists():
-                raise FileNotFoundError(f"cannot resume {run}: its {runs.STATE} is gone")
-            return  # it was killed before its first checkpoint
-        state = runs.read_tensors(run / runs.STATE)
-        if state["steps_done"] > self.settings.steps:
-            raise ValueError(
-                f"{run} has made {state['steps_done']} steps, more than {self.settings.steps}"
-            )
+        state = runs.begin(run, self.model, self.source.fingerprint(), self.settings, resume)
+        if state is None:
+            return
         for name, tensor in self._live_state().items():
             tensor.copy_(state[name])
         self.steps_done = int(state["steps_done"])
         self.history = [[int(step), *means] for step, *means in state["history"].tolist()]
         self._random_state = {
-            n: state[k] for n in self._generators() if (k := f"random/{n}") in state
+            name: state[key] for name in self._generators() if (key := f"random/{name}") in state
         }
-
-
-@contextmanager
-def _deferred_signals() -> Iterator[list[int]]:
-    """Hold Ctrl-C and SIGTERM back until the block ends, so that no step is saved half made."""
-    caught: list[int] = []
-    in_main = threading.current_thread() is threading.main_thread()
-    before = {
-        number: signal.signal(number, lambda received, _: caught.append(received))
-        for number in ((signal.SIGINT, signal.SIGTERM) if in_main else ())
-        if signal.getsignal(number) not in (signal.SIG_IGN, None)
-    }
-    try:
-        yield caught
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
-    if caught:
-        signal.raise_signal(caught[0])
