@@ -103,6 +103,17 @@ def test_bf16_follows_fp32_and_leaves_float32_weights(kind, device):
     assert not torch.equal(weight, weight.bfloat16().float()), "the master weights were lost"
 
 
+@pytest.mark.parametrize("kind", ["default", "thesis", "context"])
+def test_bf16_products_agree_with_and_without_their_instructions(kind, monkeypatch):
+    losses = []
+    for native in (False, True):
+        monkeypatch.setattr(ops._products, "_CPU_HAS_BFLOAT16", native)
+        trainer = tiny(kind, steps=3, precision="bf16")
+        trainer.fit(progress=False)
+        losses.append(trainer.losses()["reconstruction"][-1])
+    assert losses[0] == pytest.approx(losses[1], rel=1e-3)
+
+
 @every_kind
 def test_a_seed_decides_the_run_and_the_callers_generator_is_untouched(kind):
     before = torch.get_rng_state()

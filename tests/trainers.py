@@ -1,5 +1,7 @@
 """A tiny trainer for every kind of model."""
 
+import copy
+
 import torch
 
 from groupdis import recipes
@@ -22,7 +24,9 @@ def _grouped(groups=None, preset="default", **model):
         "network": network,
         "discriminator": Network((), (16,), dropout=network.dropout),
     } | model
-    return lambda **settings: recipes.group_aae(IMAGES, groups, preset, model, **settings)
+    return lambda **settings: recipes.group_aae(
+        IMAGES, groups, preset, copy.deepcopy(model), **settings
+    )
 
 
 def _context(actions=PAPER_ACTIONS, preset="default"):
