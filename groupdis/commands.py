@@ -22,7 +22,7 @@ def mnist_parser(description: str | None) -> argparse.ArgumentParser:
     add("--data", type=Path, metavar="DIR", help="use full MNIST from this torchvision root")
     add("--download", action="store_true", help="fetch MNIST into DIR (default: data) if missing")
     add("--out", type=Path, metavar="RUN", help="the run's folder (default: a new one under runs)")
-    add("--steps", type=int, metavar="N", help="training steps (default: the preset's)")
+    add("--steps", type=int, metavar="N", help="training steps (default: by preset and data)")
     add("--seed", type=int, default=0, metavar="S")
     add("--device", default="auto", metavar="D", help="cpu, cuda, ... (default: a GPU if present)")
     add("--precision", choices=PRECISIONS, default="auto", help="auto: bf16 where it is fast")

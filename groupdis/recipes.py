@@ -42,7 +42,7 @@ GROUP_PRESETS: dict[str, tuple[dict, tuple[int, int], Settings]] = {
     "thesis": (_THESIS, (1, 100), Settings(1000, 2e-4)),
 }
 
-_VAE_SETTINGS = Settings(3500, 6e-3, (0.9, 0.99), 0.1, 60, 0.6)
+_VAE_SETTINGS = Settings(3000, 6e-3, (0.9, 0.99), 0.1, 60, 0.6)
 # The model's arguments, and the random warp of x1 and of its second view.
 CONTEXT_PRESETS: dict[str, tuple[dict, Jitter | None]] = {
     "default": ({}, Jitter()),
@@ -66,7 +66,9 @@ def group_aae(
         ColoredImages(images, *layout) if groups is None else GroupedImages(images, groups, *layout)
     )
     return _trainer(
-        partial(GroupAAE, **arguments | (model or {})), source, replace(defaults, **settings)
+        partial(GroupAAE, **arguments | (model or {})),
+        source,
+        _settings(defaults, images, 3, settings),
     )
 
 
@@ -81,7 +83,7 @@ def context_vae(
     arguments, jitter = _preset(CONTEXT_PRESETS, preset)
     source = AugmentedImages(images, actions, jitter=jitter, views=jitter)
     build = partial(ContextVAE, actions=actions, **arguments | (model or {}))
-    return _trainer(build, source, replace(_VAE_SETTINGS, **settings))
+    return _trainer(build, source, _settings(_VAE_SETTINGS, images, 2, settings))
 
 
 def vae(
@@ -96,13 +98,21 @@ def vae(
         if augmented
         else PlainImages(images)
     )
-    return _trainer(partial(VAE, **model or {}), source, replace(_VAE_SETTINGS, **settings))
+    return _trainer(
+        partial(VAE, **model or {}), source, _settings(_VAE_SETTINGS, images, 2, settings)
+    )
 
 
 def _preset(presets: dict[str, Preset], name: str) -> Preset:
     if name not in presets:
         raise ValueError(f"preset must be one of {list(presets)}, got {name!r}")
     return presets[name]
+
+
+def _settings(defaults: Settings, images: Tensor, most: int, changes: dict[str, Any]) -> Settings:
+    """A preset's steps suit 10,000 images. More images get more, up to `most` times as many."""
+    steps = round(defaults.steps * min(max(len(images) / 10_000, 1), most))
+    return replace(defaults, **{"steps": steps} | changes)
 
 
 def _trainer(

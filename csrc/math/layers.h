@@ -79,7 +79,7 @@ struct BiasActivationBackward {
   Matrix<const T> grad, saved;
   const T* bias;
   Acc<T> positive_slope, negative_slope;
-  Matrix<T> grad_in;
+  Matrix<T> grad_in;           // null unless wanted
   Matrix<Acc<T>> column_sums;  // null unless wanted
   int64_t rows, width;
 
@@ -99,7 +99,7 @@ struct BiasActivationBackward {
               choose(at.load(saved[i]) <= 0, splat<V>(negative_slope), splat<V>(positive_slope));
         }
         const V result = at.load(grad[i]) * slope;
-        at.store(grad_in[i], result);
+        if (grad_in) at.store(grad_in[i], result);
         total += result;
       }
       if (column_sums) at.store(column_sums[row.index], total);

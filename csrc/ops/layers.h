@@ -78,7 +78,8 @@ void sum_columns(Call& call, Matrix<Acc<T>> sums, int64_t rows, int64_t width, T
   call.map<A>(1, width, rows, SumColumns<A, T>{sums, {total, width}, rows, kRun, width});
 }
 
-// Returns the gradients of the input and of the bias; the second is empty unless `for_bias`.
+// Returns the gradients of the input and of the bias. The first is empty if it equals `grad`, and
+// the second unless `for_bias`.
 inline std::tuple<Tensor, Tensor> bias_activation_backward(const Tensor& grad, const Tensor& saved,
                                                            const Tensor& bias, double slope,
                                                            double dropout, const MaybeTensor& key,
@@ -90,9 +91,11 @@ inline std::tuple<Tensor, Tensor> bias_activation_backward(const Tensor& grad, c
     const JoinedRows<T> view(call, saved, bias, dropout);
     const Matrix<const T> values = view.template of<const T>(call, saved, saved);
     const int64_t rows = view.rows, width = view.width, channels = view.channels;
-    const Tensor result = call.empty<T>(saved.sizes(), saved.strides());
+    const bool changes = slope != 1 || dropout > 0;
+    const Tensor result =
+        changes ? call.empty<T>(saved.sizes(), saved.strides()) : call.empty<T>({0});
     const Tensor grad_bias = call.empty<T>({for_bias ? channels : 0}, {1});
-    const Matrix<T> grad_in{static_cast<T*>(result.data_ptr()), width};
+    const Matrix<T> grad_in{changes ? static_cast<T*>(result.data_ptr()) : nullptr, width};
     Matrix<const T> from_above = view.template of<const T>(call, grad, saved);
     A kept = 1 / (1 - dropout);
     if (dropout > 0 && slope != 0) {  // only a ReLU's output shows what was dropped

@@ -197,12 +197,12 @@ class GroupAAE(Model):
                 torch.cat([instance_logvar, others_logvar], 1),
             )
         return {
-            "reconstruction": ops.reconstruction_loss(self.decoder(z), images, self.likelihood),
             "discriminator": self._discriminator_loss(judged),
             "generator": ops.generator_loss(self._judge(judged, frozen=True)),
             "instance_kl": instance_kl.mean(),
             "group_kl": group_kl.mean(),
             **self.separator(instance_mu, group_mu, others_mu, pairing),
+            "reconstruction": ops.reconstruction_loss(self.decoder(z), images, self.likelihood),
         }
 
     def _sample(self, mu: Tensor, logvar: Tensor, code: int) -> tuple[Tensor, Tensor]:

@@ -97,7 +97,8 @@ def _bias_activation_backward(
     key: Tensor | None,
     for_bias: bool,
 ) -> tuple[Tensor, Tensor]:
-    return torch.empty_like(saved), saved.new_empty(saved.shape[1] if for_bias else 0)
+    of_x = torch.empty_like(saved) if slope != 1 or dropout > 0 else saved.new_empty(0)
+    return of_x, saved.new_empty(saved.shape[1] if for_bias else 0)
 
 
 for _in_place in (

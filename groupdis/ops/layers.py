@@ -177,17 +177,23 @@ class _Layers(Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple:
         first_order_only("linear, bias_activation or a convolution")
-        tape, needs = ctx.saved_tensors, ctx.needs_input_grad
+        tape, needs = list(ctx.saved_tensors), ctx.needs_input_grad
+        if not torch.compiler.is_compiling():
+            ctx.maybe_clear_saved_tensors()  # so that each layer's are freed once it is done
         grad = _products.channels_last(grad)
         grads: tuple = ()
         for i in reversed(range(len(ctx.steps))):
             product, activation, dropout = ctx.steps[i]
-            x, weight, bias, saved, key = tape[5 * i : 5 * i + 5]
-            saved = grad if saved is None else saved
+            key, saved, bias, weight, x = (tape.pop() for _ in range(5))
             for_weight, for_bias = needs[2 * i + 2 : 2 * i + 4]
-            grad, of_bias = _activate_backward(
-                grad, saved, bias, _SLOPES[activation], dropout, key, for_bias
-            )
+            changes = activation != "none" or dropout > 0
+            if changes or for_bias:
+                saved = grad if saved is None else saved
+                changed, of_bias = _activate_backward(
+                    grad, saved, bias, _SLOPES[activation], dropout, key, for_bias
+                )
+                grad = changed if changes else grad
+            saved = changed = None
             grad, of_weight = product.backward(grad, x, weight, i > 0 or needs[0], for_weight)
             grads = of_weight, of_bias if for_bias else None, *grads
         return grad, None, *grads
