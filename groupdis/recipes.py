@@ -112,7 +112,7 @@ def _preset(presets: dict[str, Preset], name: str) -> Preset:
 def _settings(defaults: Settings, images: Tensor, most: int, changes: dict[str, Any]) -> Settings:
     """A preset's steps suit 10,000 images. More images get more, up to `most` times as many."""
     steps = round(defaults.steps * min(max(len(images) / 10_000, 1), most))
-    return replace(defaults, **{"steps": steps} | changes)
+    return replace(replace(defaults, steps=steps), **changes)
 
 
 def _trainer(

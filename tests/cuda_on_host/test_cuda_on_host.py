@@ -94,9 +94,10 @@ print("right" if error.abs() < 1e-5 else "wrong")
 """
 
 
-@pytest.mark.parametrize(("library", "verdict"), [("intact", "right"), (0, "wrong"), (1, "wrong")])
-def test_a_removed_barrier_is_caught(libraries, library, verdict):
-    assert python_on(libraries[library], "forward", "-c", LOSS_CHECK).stdout.strip() == verdict
+@pytest.mark.parametrize(("barrier", "order"), [(0, "reverse"), (1, "forward")])
+def test_a_removed_barrier_is_caught(libraries, barrier, order):
+    for library, verdict in [("intact", "right"), (barrier, "wrong")]:
+        assert python_on(libraries[library], order, "-c", LOSS_CHECK).stdout.strip() == verdict
 
 
 def test_a_bad_id_trips_an_assert_that_names_the_op(libraries):
