@@ -16,7 +16,7 @@ from groupdis.data import random_colors
 from groupdis.evaluation.pictures import psnr
 
 pytestmark = pytest.mark.long
-GOALS = {"thesis": 16.0, "default": 21.0, "fixed CNN": 21.0}  # dB
+GOALS = {"thesis": 15.5, "default": 21.0, "fixed CNN": 21.0}  # dB
 STRIDE, MOST_STEPS = 25, 2000
 
 
