@@ -12,7 +12,7 @@ from benchmarks.workloads import OWN_BATCH, workload
 from groupdis.nn import Dense, HalvingConv
 
 ACTIVATIONS = {"relu": nn.ReLU(inplace=True), "silu": nn.SiLU(inplace=True)}
-RUN = 256  # plain PyTorch is fastest, too, on runs of images that stay in the cache
+RUN = 1024  # plain PyTorch, too, is faster on runs of images than on all at once
 
 
 def plain(layers: Iterable) -> nn.Sequential:

@@ -17,7 +17,7 @@ Phase = Callable[[Any], Losses]
 
 # encode and decode work through runs of about this many image values, so their activations stay
 # within the cache on a CPU, and within bounded memory anywhere.
-_RUN_VALUES = {"cpu": 1 << 19, "other": 1 << 25}
+_RUN_VALUES = {"cpu": 1 << 21, "other": 1 << 25}
 
 
 def as_network(network: Network | dict) -> Network:
