@@ -25,9 +25,6 @@ class Pairing:
         self.votes.diagonal().fill_(1)
         self.log_votes = self.votes.log()
 
-    def log_chances(self, scores: Tensor) -> Tensor:
-        return scores - (scores + self.log_votes).logsumexp(1, keepdim=True)
-
     def error(self, scores: Tensor) -> Tensor:
         """Return the cross-entropy against the true answers."""
         return -(scores + self.log_votes).log_softmax(1).diagonal().mean()
