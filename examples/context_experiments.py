@@ -49,7 +49,7 @@ def main() -> None:
     out = commands.run_folder(options, "context-experiments")
     methods = projections(options.seed)
     pixels = [(part.images / 255).flatten(1).numpy() for part in (train, test)]
-    one_of_each = torch.stack([(test.labels == digit).nonzero()[0, 0] for digit in range(10)])
+    one_of_each = test.one_of_each()
 
     scores: dict[str, dict[int, dict[str, float]]] = {}
     for latent in options.latents:

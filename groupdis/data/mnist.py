@@ -15,6 +15,10 @@ class Digits(NamedTuple):
     images: Tensor  # uint8 (N, 1, 28, 28)
     labels: Tensor  # int64 (N,)
 
+    def one_of_each(self) -> Tensor:
+        """Return the row of the first image of each digit."""
+        return torch.stack([(self.labels == d).nonzero()[0, 0] for d in self.labels.unique()])
+
 
 def load_mnist(root: Path | str | None = None, download: bool = False) -> tuple[Digits, Digits]:
     """Return the training and test digits: with no `root`, 10,000 and 2,000 of them.

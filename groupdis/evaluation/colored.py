@@ -52,6 +52,6 @@ def score_colored(model: GroupAAE, train: Digits, test: Digits) -> dict[str, flo
 def colored_grid(model: GroupAAE, test: Digits) -> Image.Image:
     """Return the swap grid of one image of each digit against eight others, in random colours."""
     colors = random_colors(len(test.images), generator=torch.Generator().manual_seed(1))
-    first = torch.stack([(test.labels == digit).nonzero()[0, 0] for digit in test.labels.unique()])
+    first = test.one_of_each()
     donors = torch.arange(len(colors))[-8:]
     return swap_grid(model, _paint(test, first, colors), _paint(test, donors, colors))

@@ -15,8 +15,8 @@ from groupdis.nn import Decoder, Encoder, Network
 Losses = dict[str, Tensor]
 Phase = Callable[[Any], Losses]
 
-# encode and decode work through runs of about this many image values, so their activations stay
-# within the cache on a CPU, and within bounded memory anywhere.
+# encode and decode work through runs of about this many image values, which bounds their memory
+# and is long enough for efficient products.
 _RUN_VALUES = {"cpu": 1 << 21, "other": 1 << 25}
 
 
@@ -119,7 +119,7 @@ class Model(nn.Module):
                     raise ValueError(f"float images must lie in [0, 1], got [{low}, {high}]")
             return self.encoder(run.to(like), drop=False)[:, :dims]
 
-        return self._in_runs(encode, images, like.device)
+        return self._in_runs(encode, images)
 
     @torch.no_grad()
     def _images(self, z: Tensor) -> Tensor:
@@ -129,14 +129,11 @@ class Model(nn.Module):
             out = self.decoder(run.to(like), drop=False)
             return out.sigmoid_() if self.likelihood == "bernoulli" else out.clamp_(0, 1)
 
-        return self._in_runs(decode, z, like.device)
+        return self._in_runs(decode, z)
 
-    def _in_runs(
-        self, function: Callable[[Tensor], Tensor], rows: Tensor, device: torch.device
-    ) -> Tensor:
-        size = max(
-            1, _RUN_VALUES["cpu" if device.type == "cpu" else "other"] // prod(self.image_shape)
-        )
+    def _in_runs(self, function: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
+        values = _RUN_VALUES["cpu" if self._like.is_cpu else "other"]
+        size = max(1, values // prod(self.image_shape))
         if rows.shape[0] <= size:
             return function(rows).contiguous()
         first = function(rows[:size])
