@@ -21,6 +21,7 @@ _PREFER_ONEDNN = (
 )
 # In multiplications: below these, threads, and then oneDNN's set-up, cost more than they gain.
 _SMALL_PRODUCT, _ONEDNN_FROM = 1 << 19, 1 << 21
+_FOLD_CHANNELS = 16  # up to here, `_fold` beats oneDNN at a transposed convolution
 
 
 def fast_at_bfloat16(device: torch.device) -> bool:
@@ -101,7 +102,7 @@ class Convolution(NamedTuple):
     def forward(self, x: Tensor, weight: Tensor) -> Tensor:
         if x.is_cpu and (values := x.numel()):
             if self.transposed:
-                if weight.shape[1] <= 4 or values * weight.shape[1] * 16 < _ONEDNN_FROM:
+                if weight.shape[1] <= _FOLD_CHANNELS or values * weight.shape[1] * 16 < _ONEDNN_FROM:
                     return _fold(x, weight, self.extra)
             elif values * weight.shape[0] * 4 < _ONEDNN_FROM:
                 return channels_last(
@@ -112,8 +113,10 @@ class Convolution(NamedTuple):
     def backward(
         self, grad: Tensor, x: Tensor, weight: Tensor, for_x: bool, for_weight: bool
     ) -> Any:
-        wanted = for_x, for_weight, False
-        return _convolution_backward(grad, x, weight, None, *self._geometry(), wanted)[:2]
+        fold = for_x and not self.transposed and x.is_cpu and 0 < x.shape[1] <= _FOLD_CHANNELS
+        wanted = for_x and not fold, for_weight, False
+        of_x, of_weight, _ = _convolution_backward(grad, x, weight, None, *self._geometry(), wanted)
+        return _fold(grad, weight, (x.shape[2] % 2, x.shape[3] % 2)) if fold else of_x, of_weight
 
     def _geometry(self) -> tuple:
         return (2, 2), (1, 1), (1, 1), self.transposed, self.extra, 1
@@ -128,7 +131,7 @@ _convolution_backward = _widened_where_slow(torch.ops.aten.convolution_backward.
 def _fold(x: Tensor, weight: Tensor, extra: tuple[int, int]) -> Tensor:
     """A transposed convolution as a matrix product whose patches are then added.
 
-    oneDNN spreads output channels over SIMD lanes, so with 1 or 3 it is far slower than this.
+    oneDNN spreads output channels over SIMD lanes, so with few of them it is slower than this.
     """
     count, _, height, width = x.shape
     shape = count, weight.shape[1], 2 * height + extra[0], 2 * width + extra[1]
