@@ -24,15 +24,8 @@ def workload(
 ) -> Trainer:
     images = digits()[0].images
     settings |= {"device": DEVICE.type, "precision": precision}
-    trainer: Any
     if name == "context":
-        trainer = recipes.context_vae(images, model=model, **settings)
-        trainer.source.batch_size = batch
-    elif name == "thesis":
-        trainer = recipes.group_aae(images, preset="thesis", model=model, **settings)
-        trainer.source.members = batch
-    else:
-        network = {"network": FIXED_CNN} if name == "fixed CNN" else {}
-        trainer = recipes.group_aae(images, model=network | (model or {}), **settings)
-        trainer.source.groups_per_batch = batch // trainer.source.members
-    return Trainer(trainer.model, trainer.source, trainer.settings)
+        return recipes.context_vae(images, model=model, batch_size=batch, **settings)
+    network = {"network": FIXED_CNN} if name == "fixed CNN" else {}
+    preset = "thesis" if name == "thesis" else "default"
+    return recipes.grouped(images, None, preset, network | (model or {}), batch, **settings)

@@ -5,14 +5,17 @@ pip install ".[umap]". With --resume, finished models are reused.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
+import click
 import torch
 from sklearn.decomposition import PCA
 
-from groupdis import Trainer, commands, ops, recipes
+from groupdis import Trainer, commands, recipes
 from groupdis.evaluation import context, plots
 from groupdis.evaluation.probes import Labelled, linear_probe
 from groupdis.training import runs
@@ -40,41 +43,31 @@ def projections(seed: int) -> dict[str, Callable[..., Any]]:
     return methods
 
 
-def main() -> None:
-    parser = commands.mnist_parser(__doc__)
-    parser.add_argument("--latents", type=int, nargs="+", default=[2, 8, 32], metavar="N")
-    parser.set_defaults(steps=1500)
-    options = parser.parse_args()
-    train, test = commands.digits(options)
-    out = commands.run_folder(options, "context-experiments")
-    methods = projections(options.seed)
+@click.command(help=__doc__)
+@commands.mnist_options
+@click.option("--latent", "latents", type=commands.POSITIVE, multiple=True, default=[2, 8, 32])
+@commands.training_command("context-experiments")
+def main(job: commands.Job, data: Path | None, download: bool, latents: tuple[int, ...]) -> None:
+    train, test = commands.digits(data, download)
+    methods = projections(job.seed)
     pixels = [(part.images / 255).flatten(1).numpy() for part in (train, test)]
     one_of_each = test.one_of_each()
 
     scores: dict[str, dict[int, dict[str, float]]] = {}
-    for latent in options.latents:
+    for latent in latents:
         codes, paths = {}, {}
         for name, title, recipe, arguments in NETWORKS:
-            run = out / f"{name}-{latent}"
-            trainer = recipe(
-                train.images,
-                model={"latent": latent, **arguments},
-                **commands.settings(options, run),
-            )
-            commands.fit(trainer, run, options.resume and run.exists())
-            if options.no_report:
+            part = replace(job.within(f"{name}-{latent}"), steps=job.steps or 1500)
+            trainer = recipe(train.images, model={"latent": latent, **arguments}, **part.settings)
+            if not part.fit(trainer):
                 continue
-            with ops.backend(options.backend):
-                scores.setdefault(title, {})[latent] = context.score_code(
-                    trainer.model, train, test
-                )
-                codes[title] = trainer.model.encode(test.images[:SHOWN])
-                paths[title] = context.orbits(trainer.model, test.images[one_of_each])
-                if name in ("context", "paper"):
-                    context.transition_grid(trainer.model, test.images[:5]).save(
-                        run / "transitions.png"
-                    )
-        if options.no_report:
+            scores.setdefault(title, {})[latent] = context.score_code(trainer.model, train, test)
+            codes[title] = trainer.model.encode(test.images[:SHOWN])
+            paths[title] = context.orbits(trainer.model, test.images[one_of_each])
+            if name in ("context", "paper"):
+                moves = context.transition_grid(trainer.model, test.images[:5] / 255)
+                moves.save(part.out / "transitions.png")
+        if not codes:
             continue
         for title, method in methods.items():
             fitted = method(n_components=latent)
@@ -85,19 +78,22 @@ def main() -> None:
             accuracy = linear_probe(*map(Labelled, projected, (train.labels, test.labels)))
             scores.setdefault(title, {})[latent] = {"linear_probe": accuracy}
             codes[title] = projected[1][:SHOWN]
-        plots.embeddings(codes, test.labels[:SHOWN]).savefig(out / f"embeddings-{latent}.png")
-        plots.orbit_paths(paths, test.labels[one_of_each], 3).savefig(out / f"orbits-{latent}.png")
-        runs.write_json(out / "scores.json", scores)
+        plots.embeddings(codes, test.labels[:SHOWN]).savefig(job.out / f"embeddings-{latent}.png")
+        plots.orbit_paths(paths, test.labels[one_of_each], 3).savefig(
+            job.out / f"orbits-{latent}.png"
+        )
+        runs.write_json(job.out / "scores.json", scores)
 
-    for measure, digits in [("linear_probe", 3), ("psnr", 1), ("orbit_turn", 1)] if scores else []:
-        print(f"\n| {measure} |", " | ".join(map(str, options.latents)), "|")
-        print("|---" * (1 + len(options.latents)) + "|")
-        for title, by_size in scores.items():
-            if cells := [f"{s[measure]:.{digits}f}" for s in by_size.values() if measure in s]:
-                print(f"| {title} |", " | ".join(cells), "|")
-    print(f"\nModels and figures are in {out}.")
+    for measure in ("linear_probe", "psnr", "orbit_turn"):
+        rows = {
+            title: {
+                str(size): found[measure] for size, found in by_size.items() if measure in found
+            }
+            for title, by_size in scores.items()
+        }
+        commands.table(measure, rows)
+    commands.say(f"\nModels and figures are in {job.out}.")
 
 
 if __name__ == "__main__":
-    with commands.plain_errors():
-        main()
+    main()

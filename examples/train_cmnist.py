@@ -1,40 +1,39 @@
-"""Train a grouped adversarial autoencoder on coloured digits that come in groups of one colour."""
+"""Train a grouped adversarial autoencoder on digits that share a colour, a class or a writer."""
 
-from groupdis import commands, ops, recipes
-from groupdis.evaluation.colored import colored_grid, score_colored
+from pathlib import Path
 
-LABELS = {
-    "digit_from_instance": "digit from instance code (keep)",
-    "color_r2_from_group": "colour R2 from group code (keep)",
-    "digit_from_group": "digit from group code (leak)",
-    "digit_chance": "  by always naming the commonest digit",
-    "color_r2_from_instance": "colour R2 from instance code (leak)",
-    "psnr": "reconstruction PSNR, dB",
-    "swap_psnr": "swap PSNR, dB",
-}
+import click
+
+from groupdis import commands, evaluate, recipes
+from groupdis.data.mnist import load_writers
+from groupdis.evaluation import digits
 
 
-def main() -> None:
-    parser = commands.mnist_parser(__doc__)
-    parser.add_argument("--preset", choices=recipes.GROUP_PRESETS, default="default")
-    options = parser.parse_args()
-
-    train, test = commands.digits(options)
-    run = commands.run_folder(options, "cmnist")
-    trainer = recipes.group_aae(
-        train.images, preset=options.preset, **commands.settings(options, run)
-    )
-    commands.fit(trainer, run, options.resume)
-    if options.no_report:
+@click.command(help=__doc__)
+@commands.mnist_options
+@click.option("--preset", type=click.Choice(commands.PRESETS), default="default")
+@click.option("--group-by", type=click.Choice(["color", "digit", "writer"]), default="color")
+@commands.training_command("cmnist")
+def main(job: commands.Job, data: Path | None, download: bool, preset: str, group_by: str) -> None:
+    train, test = commands.digits(data, download)
+    if group_by == "writer":
+        fitted, shown = map(digits.by_writer, (train, test), load_writers(data, download))
+    else:
+        fitted = digits.by_digit(train)
+        shown = digits.by_digit(test) if group_by == "digit" else digits.colored(test, seed=1)
+    # Images without groups are grouped by colouring them.
+    images = train.images if group_by == "color" else fitted
+    trainer = recipes.grouped(images, preset=preset, **job.settings)
+    if not job.fit(trainer):
         return
-
-    with ops.backend(options.backend):
-        print("Scoring on the test digits:")
-        commands.report(run, score_colored(trainer.model, train, test), LABELS)
-        colored_grid(trainer.model, test).save(run / "swap_grid.png")
-    print(f"{run / 'swap_grid.png'} shows the top row's digits in the left column's colours.")
+    if group_by == "writer":
+        found = evaluate(trainer.model, fitted, shown)
+    else:
+        scorer = digits.evaluate_colored if group_by == "color" else digits.evaluate_by_digit
+        found = scorer(trainer.model, train, test)
+    commands.report(job.out, found, trainer.model, shown)
+    print(f"{job.out / 'swap_grid.png'} shows the top row's images in the left column's groups.")
 
 
 if __name__ == "__main__":
-    with commands.plain_errors():
-        main()
+    main()

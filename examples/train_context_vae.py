@@ -1,48 +1,34 @@
 """Train a context-augmented VAE on digits that are shifted, scaled and turned."""
 
-from groupdis import commands, ops, recipes
-from groupdis.evaluation import context, plots
+from pathlib import Path
 
-LABELS = {
-    "linear_probe": "digit from the code, linear probe",
-    "psnr": "reconstruction PSNR, dB",
-    "transition_psnr": "decode(transition(encode(x), a)), dB",
-    "reencoded_psnr": "decode(encode(a(x))), dB",
-}
+import click
+
+from groupdis import commands, evaluate, load_images, recipes
+from groupdis.evaluation import context
 
 
-def main() -> None:
-    parser = commands.mnist_parser(__doc__)
-    parser.add_argument("--preset", choices=recipes.CONTEXT_PRESETS, default="default")
-    parser.add_argument("--latent", type=int, default=32, metavar="N", help="the code's size")
-    options = parser.parse_args()
-
-    train, test = commands.digits(options)
-    run = commands.run_folder(options, "context")
+@click.command(help=__doc__)
+@commands.mnist_options
+@click.option("--preset", type=click.Choice(list(recipes.CONTEXT_PRESETS)), default="default")
+@click.option("--latent", type=commands.POSITIVE, default=32, metavar="N", help="The code's size.")
+@commands.training_command("context")
+def main(job: commands.Job, data: Path | None, download: bool, preset: str, latent: int) -> None:
+    train, test = commands.digits(data, download)
     trainer = recipes.context_vae(
-        train.images,
-        preset=options.preset,
-        model={"latent": options.latent},
-        **commands.settings(options, run),
+        train.images, preset=preset, model={"latent": latent}, **job.settings
     )
-    commands.fit(trainer, run, options.resume)
-    if options.no_report:
+    if not job.fit(trainer):
         return
-
-    model = trainer.model
-    with ops.backend(options.backend):
-        print("Scoring on the test digits:")
-        scores = context.score_code(model, train, test) | context.score_transitions(
-            model, test.images
-        )
-        commands.report(run, scores, LABELS)
-        context.transition_grid(model, test.images[:5]).save(run / "transitions.png")
-        plots.embeddings({"test digits": model.encode(test.images)}, test.labels).savefig(
-            run / "embedding.png"
-        )
-    print(f"{run / 'transitions.png'} shows each true action above its decoded transition.")
+    fitted, shown = (
+        load_images(part.images, factors={"digit": part.labels}) for part in (train, test)
+    )
+    found = evaluate(trainer.model, fitted, shown)
+    found.scores["linear_probe"] = found.readings[0].scores["z"]["linear"]
+    found.scores |= context.score_transitions(trainer.model, test.images)
+    commands.report(job.out, found, trainer.model, shown)
+    print(f"{job.out / 'transitions.png'} shows each true action above its decoded transition.")
 
 
 if __name__ == "__main__":
-    with commands.plain_errors():
-        main()
+    main()

@@ -1,24 +1,58 @@
 """Split images that come in groups into a group code and an instance code."""
 
+from importlib import import_module
 from pkgutil import extend_path
+from typing import TYPE_CHECKING, Any
 
 # In a checkout this folder hides the installed package, which is where the compiled kernels are.
 __path__ = extend_path(__path__, __name__)
 __version__ = "0.1.0"
 
-from groupdis import data, nn, ops, recipes
-from groupdis.models import VAE, ContextVAE, GroupAAE
-from groupdis.training import Settings, Trainer, load
+if TYPE_CHECKING:
+    from groupdis import data, evaluation, nn, ops, recipes
+    from groupdis.data import load_images
+    from groupdis.evaluation import evaluate
+    from groupdis.models import VAE, ContextVAE, GroupAAE, GroupVAE
+    from groupdis.training import Settings, Trainer, load
+    from groupdis.workflow import encode, train
 
 __all__ = [
     "VAE",
     "ContextVAE",
     "GroupAAE",
+    "GroupVAE",
     "Settings",
     "Trainer",
     "data",
+    "encode",
+    "evaluate",
+    "evaluation",
     "load",
+    "load_images",
     "nn",
     "ops",
     "recipes",
+    "train",
 ]
+
+_HOMES = {
+    "data": "load_images",
+    "evaluation": "evaluate",
+    "models": "VAE ContextVAE GroupAAE GroupVAE",
+    "training": "Settings Trainer load",
+    "workflow": "encode train",
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Import on first use, so that the command line answers --help without loading torch."""
+    for home, names in _HOMES.items():
+        if name in names.split():
+            return getattr(import_module(f"groupdis.{home}"), name)
+    if name in (*__all__, *_HOMES, "reference"):
+        return import_module(f"groupdis.{name}")
+    raise AttributeError(f"module 'groupdis' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,99 +1,223 @@
-"""What the example scripts share: their flags, their run folders and their error reports."""
+"""What the command line and the example scripts share: flags, run folders and error reports.
 
-import argparse
+Anything slow to import is imported where it is used, which keeps --help quick.
+"""
+
+import functools
 import itertools
+import json
+import os
 import signal
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+import warnings
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from groupdis import ops
-from groupdis.data import Digits, load_mnist
-from groupdis.training import Trainer, runs
-from groupdis.training.settings import PRECISIONS
+import click
+from click.core import ParameterSource
+
+import groupdis
+
+if TYPE_CHECKING:
+    from groupdis.data import Digits, ImageSet
+    from groupdis.evaluation import Evaluation
+    from groupdis.training import Trainer
+
+PRESETS = ("default", "thesis", "plain", "mlvae", "gvae", "mean-vae")
+POSITIVE = click.IntRange(min=1)
+PATH = click.Path(path_type=Path)
+_NOT_REMEMBERED = ("out", "resume", "device", "download", "no_report", "tensorboard")
+
+device_option = click.option("--device", default="auto", help="cpu, cuda, ... [a GPU if present]")
+_TRAINING_OPTIONS = [
+    click.option("--out", type=PATH, metavar="RUN", help="The run's folder. [a new one in runs]"),
+    click.option("--steps", type=POSITIVE, metavar="N", help="Training steps. [by the data]"),
+    click.option("--batch-size", type=POSITIVE, metavar="N", help="Over all ranks. [by recipe]"),
+    click.option("--seed", default=0, metavar="S", help="Decides weights, batches and noise. [0]"),
+    device_option,
+    click.option(
+        "--precision",
+        type=click.Choice(["auto", "fp32", "bf16"]),
+        default="auto",
+        help="[auto: bf16 where it is fast]",
+    ),
+    click.option(
+        "--backend",
+        type=click.Choice(["native", "torch"]),
+        default="native",
+        help="Our kernels, or plain PyTorch. [native]",
+    ),
+    click.option("--resume", is_flag=True, help="Continue the run, with the flags it had."),
+    click.option("--no-report", is_flag=True, help="Skip evaluation and figures."),
+    click.option("--tensorboard", is_flag=True, help="Log the losses to RUN/tensorboard."),
+]
 
 
-def mnist_parser(description: str | None) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(description=description)
-    add = parser.add_argument
-    add("--data", type=Path, metavar="DIR", help="use full MNIST from this torchvision root")
-    add("--download", action="store_true", help="fetch MNIST into DIR (default: data) if missing")
-    add("--out", type=Path, metavar="RUN", help="the run's folder (default: a new one under runs)")
-    add("--steps", type=int, metavar="N", help="training steps (default: by preset and data)")
-    add("--seed", type=int, default=0, metavar="S")
-    add("--device", default="auto", metavar="D", help="cpu, cuda, ... (default: a GPU if present)")
-    add("--precision", choices=PRECISIONS, default="auto", help="auto: bf16 where it is fast")
-    add("--backend", choices=ops.BACKENDS, default="native", help="our kernels, or plain PyTorch")
-    add("--resume", action="store_true", help="continue the run in --out, or the latest one")
-    add("--no-report", action="store_true", help="skip evaluation and figures")
-    return parser
+def say(text: str) -> None:
+    """Print on the first rank alone."""
+    if os.environ.get("RANK", "0") == "0":
+        print(text, flush=True)
 
 
-def digits(options: argparse.Namespace) -> tuple[Digits, Digits]:
-    root = options.data or (Path("data") if options.download else None)
-    train, test = load_mnist(root, options.download)
+def plain_errors(command: Callable[..., None]) -> Callable[..., None]:
+    """End with a message, not a traceback, when the cause lies in what the user gave."""
+
+    @functools.wraps(command)
+    def guarded(**options: Any) -> None:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: click.echo(
+                f"Warning: {message}", err=True
+            )
+            try:
+                command(**options)
+            except BrokenPipeError:
+                raise
+            except (OSError, ValueError, FloatingPointError, ImportError, MemoryError) as error:
+                raise click.ClickException(str(error) or "out of memory") from None
+            except KeyboardInterrupt:
+                advice = " Add --resume to continue." if "resume" in options else ""
+                click.echo(f"Interrupted.{advice}", err=True)
+                sys.exit(128 + signal.SIGINT)
+
+    return guarded
+
+
+@dataclass(frozen=True)
+class Job:
+    """The flags that every training command has, and what they ask for."""
+
+    out: Path
+    steps: int | None
+    batch_size: int | None
+    seed: int
+    device: str
+    precision: str
+    backend: str
+    resume: bool
+    no_report: bool
+    tensorboard: bool
+    flags: dict[str, Any]  # saved with the run, for --resume
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Keywords for a recipe."""
+        names = "steps", "batch_size", "seed", "device", "precision", "backend"
+        return {name: value for name in names if (value := getattr(self, name)) is not None}
+
+    def within(self, name: str) -> "Job":
+        """Return the job of one run among several, which resumes if it has begun."""
+        out = self.out / name
+        return replace(self, out=out, resume=self.resume and out.exists())
+
+    def fit(self, trainer: "Trainer") -> bool:
+        """Train, and say whether this process should go on to report."""
+        trainer.notes["flags"] = self.flags | {"steps": trainer.settings.steps}
+        say(f"{trainer.describe()}, into {self.out}.")
+        start, writers = time.perf_counter(), []
+        with ExitStack() as stack:
+
+            def log(step: int, losses: dict[str, float]) -> None:
+                if not writers:  # only now is the folder known to be ours
+                    from torch.utils.tensorboard import SummaryWriter
+
+                    writer = SummaryWriter(self.out / "tensorboard", purge_step=step)
+                    writers.append(stack.enter_context(writer))
+                for name, value in losses.items():
+                    writers[0].add_scalar(name, value, step)
+
+            trainer.fit(self.out, self.resume, on_log=log if self.tensorboard else None)
+        say(f"Reached step {trainer.steps_done:,} in {time.perf_counter() - start:.0f} s.")
+        return trainer.ranks.leads and not self.no_report
+
+
+def training_command(name: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Add the training flags to a function that takes a `Job` and then its own options.
+
+    Without --out, the run goes into the first free of runs/name, runs/name-2, ...
+    """
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        @plain_errors
+        @functools.wraps(command)
+        def start(**options: Any) -> None:
+            from groupdis.training.ranks import Ranks
+
+            context = click.get_current_context()
+            options |= Ranks().from_leader(lambda: _located(context, name))
+            if options.get("download"):
+                options["data"] = options["data"] or Path("data")
+            kept = [p.name for p in context.command.params if isinstance(p, click.Option)]
+            flags = {n: options[n] for n in kept if n in options and n not in _NOT_REMEMBERED}
+            options["flags"] = json.loads(json.dumps(flags, default=os.path.abspath))
+            job = Job(**{field.name: options.pop(field.name) for field in fields(Job)})
+            with groupdis.ops.backend(job.backend):
+                command(job, **options)
+
+        for option in reversed(_TRAINING_OPTIONS):
+            start = option(start)
+        return start
+
+    return decorate
+
+
+def _located(context: click.Context, name: str) -> dict[str, Any]:
+    """Return the run's folder and, to resume it, its saved value of each flag not given now."""
+    from groupdis.training import runs
+
+    out, resume = context.params["out"], context.params["resume"]
+    if out is None:
+        folders = (Path("runs", name if i == 1 else f"{name}-{i}") for i in itertools.count(1))
+        last = out = next(folders)
+        while out.exists():
+            last, out = out, next(folders)
+        out = last if resume else out
+    if not resume:
+        runs.require_unused(out)
+    saved = (
+        runs.read_config(out).get("notes", {}).get("flags", {})
+        if (out / runs.CONFIG).exists()
+        else {}
+    )
+    return {"out": out} | {
+        option.name: option.type_cast_value(context, saved[option.name])
+        for option in context.command.params
+        if option.name in saved
+        if context.get_parameter_source(option.name) is ParameterSource.DEFAULT
+    }
+
+
+def mnist_options(command: Callable[..., None]) -> Callable[..., None]:
+    fetch = click.option("--download", is_flag=True, help="Fetch MNIST into DIR, or into data.")
+    root = click.option("--data", type=PATH, metavar="DIR", help="Full MNIST's torchvision root.")
+    return root(fetch(command))
+
+
+def digits(data: Path | None, download: bool) -> "tuple[Digits, Digits]":
+    train, test = groupdis.data.load_mnist(data, download)
     counts = f"{len(train.images):,} training and {len(test.images):,} test digits"
-    if root:
-        print(f"Using MNIST from {root}: {counts}.")
-    else:
-        print(
-            f"Using the sample of MNIST shipped with groupdis: {counts}. --data DIR uses all of it."
-        )
+    say(
+        f"Using MNIST from {data}: {counts}."
+        if data
+        else f"Using the sample of MNIST shipped with groupdis: {counts}. --data DIR uses all of it."
+    )
     return train, test
 
 
-def settings(options: argparse.Namespace, run: Path) -> dict[str, Any]:
-    """Return the fields of `Settings` that the flags set. A resumed run keeps its length."""
-    given = {name: getattr(options, name) for name in ("seed", "device", "precision", "backend")}
-    if options.steps is not None:
-        given["steps"] = options.steps
-    elif options.resume:
-        given["steps"] = runs.read_config(run)["settings"]["steps"]
-    return given
+def table(title: str, rows: dict[str, dict[str, float]]) -> None:
+    """Print the rows that have any scores, as Markdown."""
+    if columns := list({name: None for cells in rows.values() for name in cells}):
+        say(f"\n| {title} | {' | '.join(columns)} |\n{'|---' * (1 + len(columns))}|")
+    for name, cells in rows.items():
+        if cells:
+            say(
+                f"| {name} | {' | '.join(f'{cells[c]:.4g}' if c in cells else '' for c in columns)} |"
+            )
 
 
-def run_folder(options: argparse.Namespace, name: str) -> Path:
-    """Return --out, or the first free of runs/name, runs/name-2, ...; to resume, the last."""
-    if options.out:
-        return options.out
-    folders = (Path("runs", name if i == 1 else f"{name}-{i}") for i in itertools.count(1))
-    last = folder = next(folders)
-    while folder.exists():
-        last, folder = folder, next(folders)
-    return last if options.resume else folder
-
-
-def fit(trainer: Trainer, run: Path, resume: bool) -> None:
-    kernels = (
-        "native kernels"
-        if ops.has_kernels(trainer.device) and trainer.settings.backend == "native"
-        else "plain PyTorch"
-    )
-    precision = str(trainer.dtype).removeprefix("torch.")
-    print(f"Training on {trainer.device} in {precision} with {kernels}, into {run}.")
-    start = time.perf_counter()
-    trainer.fit(run, resume)
-    print(f"Reached step {trainer.steps_done:,} in {time.perf_counter() - start:.0f} s.")
-
-
-def report(run: Path, scores: dict[str, float], labels: dict[str, str]) -> None:
-    """Print the scores that have a label, and add all of them to the run's metrics."""
-    width = max(map(len, labels.values()))
-    for name, label in labels.items():
-        print(f"  {label:<{width}}  {scores[name]:7.3f}")
-    runs.write_scores(run, scores)
-
-
-@contextmanager
-def plain_errors() -> Iterator[None]:
-    """End with a message, not a traceback, when the cause lies in what the user gave."""
-    try:
-        yield
-    except (OSError, ValueError, FloatingPointError) as error:
-        sys.exit(f"error: {error}")
-    except KeyboardInterrupt:
-        print("Interrupted. Add --resume to continue.", file=sys.stderr)
-        sys.exit(128 + signal.SIGINT)
+def report(folder: Path, evaluation: "Evaluation", model: Any, images: "ImageSet") -> None:
+    say(groupdis.evaluation.summary(evaluation))
+    say(f"The report is {groupdis.evaluation.write_report(folder, evaluation, model, images)}")

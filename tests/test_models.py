@@ -47,7 +47,7 @@ def test_encode_names_bad_images(images, message):
 
 
 def test_the_thesis_preset_has_the_listed_layers():
-    model = recipes.group_aae(IMAGES, preset="thesis", device="cpu").model
+    model = recipes.grouped(IMAGES, preset="thesis", device="cpu").model
     stacks = model.encoder.mlp, model.decoder.mlp, model.discriminators[0]
     assert [[(layer.out_features, layer.dropout) for layer in stack] for stack in stacks] == [
         [(1000, 0.5)] * 3 + [(60, 0)],

@@ -24,7 +24,7 @@ def _grouped(groups=None, preset="default", **model):
         "network": network,
         "discriminator": Network((), (16,), dropout=network.dropout),
     } | model
-    return lambda **settings: recipes.group_aae(
+    return lambda **settings: recipes.grouped(
         IMAGES, groups, preset, copy.deepcopy(model), **settings
     )
 

@@ -1,8 +1,8 @@
 """Builds each step's batch on the training device, on a GPU one step ahead on a side stream."""
 
+import hashlib
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,6 +10,20 @@ from groupdis import ops
 from groupdis.data.source import Batch, Plan, Source
 
 _PLANNED_STEPS = 64
+
+
+def seed_for(*position: int) -> int:
+    """Return a seed that is unrelated to that of any other position."""
+    digest = hashlib.blake2b(repr(position).encode(), digest_size=7).digest()
+    return int.from_bytes(digest, "little")
+
+
+def reseed(device: torch.device, *position: int) -> None:
+    seed = seed_for(*position)
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        index = torch.cuda.current_device() if device.index is None else device.index
+        torch.cuda.default_generators[index].manual_seed(seed)
 
 
 class _Slot(NamedTuple):
@@ -26,7 +40,7 @@ class Feed:
     it is filled, so the side stream never writes what a running step, or a CUDA graph, reads. With
     `overlap=False` the same work runs on the step's stream. The images live on the GPU if they take
     under half of its free memory, or as `resident` says; otherwise each batch goes there through
-    pinned memory.
+    pinned memory. `share` is (rank, ranks): which of the equal parts of each batch to build.
     """
 
     def __init__(
@@ -37,15 +51,17 @@ class Feed:
         seed: int = 0,
         overlap: bool = True,
         resident: bool | None = None,
+        share: tuple[int, int] = (0, 1),
     ) -> None:
         self.source, self.device, self.seed = source, torch.device(device), seed
+        self.share = share
         on_gpu = self.device.type == "cuda"
         if resident is None:
             resident = not on_gpu or 2 * source.images.nbytes < torch.cuda.mem_get_info(device)[0]
         self._resident = resident
         self._images = source.images.to(self.device if resident else "cpu")
         self._block, self._staged = -1, -1
-        example = source.plan(1, torch.Generator())
+        example = self._planned(1, 0)
         shape = example.rows.shape[1], *source.image_shape
         self._buffers = torch.empty(shape, dtype=dtype, device=device), example.labels[0].to(device)
         self.batch = source.batch(*self._buffers)
@@ -84,8 +100,16 @@ class Feed:
             slot.filled.record(self.stream)
         self._staged = step
 
-    def _seed(self, *position: int) -> int:
-        return int(np.random.SeedSequence([self.seed, *position]).generate_state(1)[0])
+    def _planned(self, steps: int, seed: int) -> Plan:
+        plan = self.source.plan(steps, torch.Generator().manual_seed(seed))
+        (rank, ranks), size = self.share, plan.labels.shape[1]
+
+        def own(part: Tensor) -> Tensor:
+            """A batch holds one or more images for each label, in runs as long as the labels."""
+            return part.unflatten(1, (-1, ranks, size // ranks))[:, :, rank].flatten(1, 2)
+
+        warps_and_colors = (None if part is None else own(part) for part in plan[2:])
+        return Plan(self.source.stored_rows[own(plan.rows)], own(plan.labels), *warps_and_colors)
 
     def _upload(self, tensor: Tensor) -> Tensor:
         # PyTorch keeps pinned memory from reuse until the copy from it has finished.
@@ -94,8 +118,7 @@ class Feed:
     def _build(self, step: int, images: Tensor, labels: Tensor) -> None:
         block, row = divmod(step, _PLANNED_STEPS)
         if block != self._block:
-            generator = torch.Generator().manual_seed(self._seed(0, block))
-            self._host_plan: Plan = self.source.plan(_PLANNED_STEPS, generator)
+            self._host_plan = self._planned(_PLANNED_STEPS, seed_for(self.seed, 0, block))
             self._plan = [None if part is None else self._upload(part) for part in self._host_plan]
             self._block = block
         index, planned_labels, maps, colors = (p if p is None else p[row] for p in self._plan)
@@ -110,7 +133,5 @@ class Feed:
         if self.source.finish:
             # Users' actions may draw random numbers. Those depend on the step alone.
             with torch.random.fork_rng([self.device] if self._slots else []):
-                torch.default_generator.manual_seed(self._seed(1, step))
-                if self._slots:
-                    torch.cuda.manual_seed(self._seed(1, step))
+                reseed(self.device, self.seed, 1, step, self.share[0])
                 self.source.finish(images, self._host_plan.labels[row])

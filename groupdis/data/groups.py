@@ -1,9 +1,14 @@
 """Sources whose batches are `groups_per_batch` groups of `members` images each."""
 
+import copy
+from typing import TypeVar
+
 import torch
 from torch import Tensor
 
-from groupdis.data.source import GroupBatch, Plan, Source, labels_for, positive
+from groupdis.data.source import GroupBatch, Images, Plan, Source, labels_for, positive
+
+AnyGroups = TypeVar("AnyGroups", bound="GroupSource")
 
 
 def random_colors(*shape: int, generator: torch.Generator | None = None) -> Tensor:
@@ -26,11 +31,38 @@ def _distinct(sizes: Tensor, count: int, generator: torch.Generator) -> Tensor:
     return chosen % sizes[..., None]
 
 
+def require_usable(groups: Tensor, origin: str = "the data") -> Tensor:
+    """Return the groups' sizes, in the order of their ids."""
+    sizes = groups.unique(return_counts=True)[1]
+    if len(sizes) < 2:
+        raise ValueError(f"all of {origin} is in one group, so there is nothing to tell apart")
+    if sizes.max() < 2:
+        raise ValueError(
+            f"every group in {origin} has one image, so nothing shows what a group shares"
+        )
+    return sizes
+
+
 class GroupSource(Source):
-    def __init__(self, images: Tensor, groups_per_batch: int, members: int) -> None:
+    def __init__(self, images: Images, groups_per_batch: int, members: int) -> None:
         super().__init__(images)
         positive(groups_per_batch=groups_per_batch, members=members)
         self.groups_per_batch, self.members = groups_per_batch, members
+        self.most_groups: int | None = None  # that a batch can hold
+
+    @property
+    def batch_size(self) -> int:  # type: ignore[override]
+        return self.groups_per_batch * self.members
+
+    def shared_by(self: AnyGroups, ranks: int) -> AnyGroups:
+        """Each rank gets whole groups, and as many as every other rank."""
+        shared = copy.copy(self)
+        shared.groups_per_batch += -self.groups_per_batch % ranks
+        if self.most_groups is not None and shared.groups_per_batch > self.most_groups:
+            shared.groups_per_batch -= ranks
+        if not shared.groups_per_batch:
+            raise ValueError(f"{ranks} ranks need a group each, but there are {self.most_groups}")
+        return shared
 
     def _labels(self, steps: int) -> Tensor:
         return torch.arange(self.groups_per_batch).repeat_interleave(self.members).repeat(steps, 1)
@@ -40,40 +72,67 @@ class GroupSource(Source):
 
 
 class GroupedImages(GroupSource):
-    """uint8 `images` (N, C, H, W) with any integer id per image in `groups`.
+    """`images` with any integer id for each in `groups`.
 
     Every group is equally likely, and appears at most once in a batch. One with fewer than
-    `members` images repeats them.
+    `members` images repeats them. Groups of one image would teach the group code to describe single
+    images, so they fill at most an eighth of a batch. With `vary`, all members of a group are
+    dimmed alike each time, which makes many groups out of few.
     """
 
+    FLIP, WARP, DIM = 0, 0.0, 0.5
+
     def __init__(
-        self, images: Tensor, groups: Tensor, groups_per_batch: int = 8, members: int = 8
+        self,
+        images: Images,
+        groups: Tensor,
+        groups_per_batch: int = 8,
+        members: int = 8,
+        vary: bool = False,
     ) -> None:
         super().__init__(images, groups_per_batch, members)
-        ids, self.order = labels_for(images, "groups", groups).sort(stable=True)
-        self.sizes = ids.unique_consecutive(return_counts=True)[1]
-        if len(self.sizes) < 2:
-            raise ValueError("all images are in one group, so there is nothing to tell apart")
-        if self.sizes.max() < 2:
-            raise ValueError("every group has one image, so nothing shows what a group shares")
-        self.starts = self.sizes.cumsum(0) - self.sizes
-        self.groups_per_batch = min(groups_per_batch, len(self.sizes))
+        ids, self.order = labels_for(len(self), "groups", groups).sort(stable=True)
+        sizes = require_usable(ids)
+        lone_last = (sizes == 1).byte().argsort(stable=True)
+        self.sizes, self.starts = sizes[lone_last], (sizes.cumsum(0) - sizes)[lone_last]
+        lone, self.vary = int((sizes == 1).sum()), vary
+        self.lone = lone if 8 * lone > len(sizes) else 0  # those that are drawn apart
+        self.most_groups = len(sizes) - self.lone + bool(self.lone)
+        self.groups_per_batch = min(groups_per_batch, self.most_groups)
 
     def plan(self, steps: int, generator: torch.Generator) -> Plan:
-        groups = _distinct(torch.full((steps,), len(self.sizes)), self.groups_per_batch, generator)
+        def draw(among: int, count: int) -> Tensor:
+            return _distinct(torch.full((steps,), among), count, generator)
+
+        count, usual = self.groups_per_batch, len(self.sizes) - self.lone
+        apart = min(self.lone, max(count // 8, count - usual))
+        groups = torch.cat([draw(usual, count - apart), usual + draw(self.lone, apart)], dim=1)
         positions = self.starts[groups, None] + _distinct(
             self.sizes[groups], self.members, generator
         )
-        return Plan(self.order[positions.flatten(1)], self._labels(steps))
+        plan = Plan(self.order[positions.flatten(1)], self._labels(steps))
+        if not self.vary:
+            return plan
+        gains = 1 - self.DIM * torch.rand(steps, count, 1, generator=generator)
+        gains = gains.repeat_interleave(self.members, dim=1).repeat(1, 1, self.image_shape[0])
+        maps = None
+        if self.FLIP or self.WARP:
+            maps = torch.eye(2, 3) + self.WARP * torch.randn(
+                steps, count, 2, 3, generator=generator
+            ) * torch.tensor([1, 1, 20.0])
+            if self.FLIP:
+                maps[..., 0] *= torch.randint(2, (steps, count, 1), generator=generator) * 2 - 1
+            maps = maps.repeat_interleave(self.members, dim=1)
+        return plan._replace(colors=gains, maps=maps)
 
 
 class ColoredImages(GroupSource):
     """Grey uint8 `images` (N, 1, H, W). A group is random images in one freshly drawn colour."""
 
-    def __init__(self, images: Tensor, groups_per_batch: int = 8, members: int = 8) -> None:
+    def __init__(self, images: Images, groups_per_batch: int = 8, members: int = 8) -> None:
         super().__init__(images, groups_per_batch, members)
-        if images.shape[1] != 1:
-            raise ValueError(f"images to colour must have 1 channel, got {images.shape[1]}")
+        if self.images.shape[1] != 1:
+            raise ValueError(f"images to colour must have 1 channel, got {self.images.shape[1]}")
 
     @property
     def image_shape(self) -> tuple[int, int, int]:
@@ -81,6 +140,6 @@ class ColoredImages(GroupSource):
 
     def plan(self, steps: int, generator: torch.Generator) -> Plan:
         labels = self._labels(steps)
-        index = torch.randint(len(self.images), labels.shape, generator=generator)
+        index = torch.randint(len(self), labels.shape, generator=generator)
         colors = random_colors(steps, self.groups_per_batch, generator=generator)
         return Plan(index, labels, colors=colors.repeat_interleave(self.members, dim=1))

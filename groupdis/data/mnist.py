@@ -53,6 +53,20 @@ def load_mnist(root: Path | str | None = None, download: bool = False) -> tuple[
     return train, test
 
 
+def load_writers(root: Path | str | None, download: bool = False) -> tuple[Tensor, Tensor]:
+    """Return who wrote each of MNIST's training and test digits, from `root`/QMNIST/raw."""
+    if root is None:
+        raise ValueError("the shipped sample has no writers: give --data DIR, or --download")
+    paths = {s: Path(root, f"QMNIST/raw/qmnist-{s}-labels-idx2-int") for s in ("train", "test")}
+    for split, path in paths.items():
+        if download and not _find(path):
+            from torchvision.datasets import QMNIST
+
+            QMNIST(root, split, download=True)
+    train, test = (torch.tensor(_read_idx(path)[:, 2].astype(np.int64)) for path in paths.values())
+    return train, test[:10_000]
+
+
 def _find(path: Path) -> Path | None:
     return next((p for p in (path, path.with_suffix(".gz")) if p.is_file()), None)
 
@@ -61,14 +75,15 @@ def _read_idx(path: Path) -> np.ndarray:
     """torchvision's reader needs the files unpacked, which a read-only folder does not allow."""
     found = _find(path)
     if found is None:
-        raise FileNotFoundError(f"neither {path} nor its .gz exists; --download fetches MNIST")
+        raise FileNotFoundError(f"neither {path} nor its .gz exists; --download fetches it")
     try:
         raw = gzip.decompress(found.read_bytes()) if found != path else found.read_bytes()
-        dims = 3 if "images" in path.name else 1
-        if raw[:4] != bytes([0, 0, 8, dims]):
+        dims = int(path.name.partition("idx")[2][0])
+        code, dtype = (12, ">i4") if path.name.endswith("int") else (8, "u1")
+        if raw[:4] != bytes([0, 0, code, dims]):
             raise ValueError(f"it starts with {raw[:16]!r}")
         shape = np.frombuffer(raw, ">u4", dims, offset=4)
-        return np.frombuffer(raw, np.uint8, offset=4 + 4 * dims).reshape(shape)
+        return np.frombuffer(raw, dtype, offset=4 + 4 * dims).reshape(shape)
     except (gzip.BadGzipFile, EOFError, zlib.error, ValueError) as error:
         raise ValueError(
             f"{found} is damaged or not an MNIST file ({error}). Delete it and use --download."

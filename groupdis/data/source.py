@@ -5,13 +5,19 @@ plan is made on the CPU from a seed, so batches do not depend on the device, on 
 where a run was resumed.
 """
 
+import copy
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+
+from groupdis.data.imageset import ImageSet
+
+Images = Tensor | ImageSet
+AnySource = TypeVar("AnySource", bound="Source")
 
 
 class GroupBatch(NamedTuple):
@@ -42,21 +48,37 @@ class Plan(NamedTuple):
 
 
 class Source(ABC):
+    """`images` is an `ImageSet`, or uint8 (N, C, H, W). A plan's rows are positions in it."""
+
+    batch_size: int  # labels in a batch, over all ranks
     # If set, it is given each built batch with its labels on the CPU, and may change the images.
     finish: Callable[[Tensor, Tensor], None] | None = None
 
-    def __init__(self, images: Tensor) -> None:
-        if not isinstance(images, Tensor) or images.dtype is not torch.uint8:
+    def __init__(self, images: Images) -> None:
+        if isinstance(images, ImageSet):
+            images, self.stored_rows = images.stored, images.rows
+        elif not isinstance(images, Tensor) or images.dtype is not torch.uint8:
             given = images.dtype if isinstance(images, Tensor) else type(images).__name__
             raise TypeError(
                 f"images must be a uint8 tensor, got {given}. "
-                "For floats in [0, 1], pass images.mul(255).round().byte()."
+                "groupdis.load_images takes floats, arrays, files and Datasets."
             )
-        if images.ndim != 4 or not images.numel():
+        else:
+            self.stored_rows = torch.arange(len(images) if images.ndim else 0)
+        if images.ndim != 4 or not images.numel() or not len(self):
             raise ValueError(
                 f"images must have shape (N, C, H, W) and not be empty, got {tuple(images.shape)}"
             )
         self.images = images.contiguous()
+
+    def __len__(self) -> int:
+        return len(self.stored_rows)
+
+    def shared_by(self: AnySource, ranks: int) -> AnySource:
+        """Return this source with a batch that splits evenly among `ranks`."""
+        shared = copy.copy(self)
+        shared.batch_size += -self.batch_size % ranks
+        return shared
 
     @property
     def image_shape(self) -> tuple[int, int, int]:
@@ -88,12 +110,12 @@ def positive(**counts: int) -> None:
             raise ValueError(f"{name} must be at least 1, got {count}")
 
 
-def labels_for(images: Tensor, name: str, labels: Tensor) -> Tensor:
+def labels_for(count: int, name: str, labels: Tensor) -> Tensor:
     """Check that there is one integer per image, and return them as int64 on the CPU."""
     labels = torch.as_tensor(labels)
-    if labels.shape != images.shape[:1] or labels.is_floating_point():
+    if labels.shape != (count,) or labels.is_floating_point():
         raise ValueError(
-            f"{name} must hold one integer per image, {len(images)} in all, "
+            f"{name} must hold one integer per image, {count} in all, "
             f"got shape {tuple(labels.shape)} and dtype {labels.dtype}"
         )
     return labels.long().cpu()

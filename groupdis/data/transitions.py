@@ -8,7 +8,15 @@ import torch
 from torch import Tensor
 
 from groupdis.data.actions import Action, Affine, affine_maps, then
-from groupdis.data.source import ImageBatch, Plan, Source, TransitionBatch, labels_for, positive
+from groupdis.data.source import (
+    ImageBatch,
+    Images,
+    Plan,
+    Source,
+    TransitionBatch,
+    labels_for,
+    positive,
+)
 
 
 class Jitter(NamedTuple):
@@ -33,13 +41,13 @@ class Jitter(NamedTuple):
 class PlainImages(Source):
     """Random batches of uint8 `images` (N, C, H, W)."""
 
-    def __init__(self, images: Tensor, batch_size: int = 128) -> None:
+    def __init__(self, images: Images, batch_size: int = 128) -> None:
         super().__init__(images)
         positive(batch_size=batch_size)
         self.batch_size = batch_size
 
     def plan(self, steps: int, generator: torch.Generator) -> Plan:
-        index = torch.randint(len(self.images), (steps, self.batch_size), generator=generator)
+        index = torch.randint(len(self), (steps, self.batch_size), generator=generator)
         return Plan(index, index)
 
     def batch(self, images: Tensor, labels: Tensor) -> ImageBatch:
@@ -50,7 +58,7 @@ class TransitionSource(Source):
     """With `views`, a batch also holds a randomly warped second view of each x1."""
 
     def __init__(
-        self, images: Tensor, num_actions: int, batch_size: int, views: Jitter | None
+        self, images: Images, num_actions: int, batch_size: int, views: Jitter | None
     ) -> None:
         super().__init__(images)
         positive(batch_size=batch_size, **{"the number of actions": num_actions})
@@ -84,7 +92,7 @@ class AugmentedImages(TransitionSource):
 
     def __init__(
         self,
-        images: Tensor,
+        images: Images,
         actions: Sequence[Action],
         batch_size: int = 64,
         jitter: Jitter | None = None,
@@ -103,7 +111,7 @@ class AugmentedImages(TransitionSource):
             self.finish = self._apply_functions
 
     def plan(self, steps: int, generator: torch.Generator) -> Plan:
-        index = torch.randint(len(self.images), (steps, self.batch_size), generator=generator)
+        index = torch.randint(len(self), (steps, self.batch_size), generator=generator)
         actions = torch.randint(self.num_actions, index.shape, generator=generator)
         first = self._maps(self.jitter, steps, generator)
         return self._plan(
@@ -125,7 +133,7 @@ class AugmentedImages(TransitionSource):
                         f"action {number} turned images of shape {tuple(before.shape)} into {given}"
                     )
                 # Outside [0, 1] the Bernoulli loss has no lower bound.
-                images[rows + self.batch_size] = after.detach().clamp(0, 1).to(images.dtype)
+                images[rows + len(actions)] = after.detach().clamp(0, 1).to(images.dtype)
 
 
 class RecordedTransitions(TransitionSource):
@@ -144,7 +152,7 @@ class RecordedTransitions(TransitionSource):
                 f"before and after must be alike, got {tuple(before.shape)} {before.dtype} "
                 f"and {tuple(after.shape)} {after.dtype}"
             )
-        self.actions = labels_for(before, "actions", actions)
+        self.actions = labels_for(len(before), "actions", actions)
         if (self.actions < 0).any():
             raise ValueError(f"actions are numbered from 0, got {self.actions.min()}")
         count = int(self.actions.max()) + 1 if len(before) else 0

@@ -1,1 +1,8 @@
-"""Scores and pictures of trained models."""
+"""Scores, verdicts and reports, for a model or for any arrays of codes."""
+
+from groupdis.evaluation.codes import Evaluation, score_codes
+from groupdis.evaluation.metrics import dci, mig
+from groupdis.evaluation.models import evaluate
+from groupdis.evaluation.report import summary, write_report
+
+__all__ = ["Evaluation", "dci", "evaluate", "mig", "score_codes", "summary", "write_report"]

@@ -52,7 +52,7 @@ def score_transitions(model: ContextVAE, images: Tensor) -> dict[str, float]:
 def transition_grid(model: ContextVAE, images: Tensor) -> Image.Image:
     """Two rows per image: itself and each true action on it, above the decoded transitions."""
     actions, rows = _actions(model), []
-    for image in (images / 255).split(1):
+    for image in images.split(1):
         z = model.encode(image)
         moved = model.transition(z.expand(len(actions), -1), torch.arange(len(actions)))
         rows.append(torch.cat([image, *(action(image) for action in actions)]))

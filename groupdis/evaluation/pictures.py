@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from groupdis.models import GroupAAE
+from groupdis.models import Codes, GroupModel
 
 
 def psnr(pairs: Iterable[tuple[Tensor, Tensor]]) -> float:
@@ -19,19 +19,51 @@ def psnr(pairs: Iterable[tuple[Tensor, Tensor]]) -> float:
     return -10 * math.log10(error / count) if error else math.inf
 
 
-def grid(rows: Sequence[Tensor], zoom: int = 2) -> Image.Image:
+def grid(rows: Sequence[Tensor]) -> Image.Image:
     """Lay out rows of images (N, C, H, W) in [0, 1], grey or RGB, with grey lines between."""
     cells = torch.stack([row.cpu().float() for row in rows])
     cells = torch.nn.functional.pad(cells.expand(-1, -1, 3, -1, -1), (1, 1, 1, 1), value=0.25)
     sheet = cells.permute(0, 3, 1, 4, 2).flatten(2, 3).flatten(0, 1)
     picture = Image.fromarray(sheet.mul(255).round().byte().numpy())
+    zoom = 2 if max(cells.shape[3:]) < 48 else 1
     return picture.resize((picture.width * zoom, picture.height * zoom), Image.Resampling.NEAREST)
 
 
-def swap_grid(model: GroupAAE, instances: Tensor, groups: Tensor) -> Image.Image:
-    """Decode each instance code of the top row with each group code of the left column."""
-    codes = model.encode(instances).instance
-    rows = [torch.cat([torch.full_like(instances[:1], 0.25), instances])]
-    for donor in groups.split(1):
-        rows.append(torch.cat([donor, model.decode(codes, model.encode(donor).group).to(donor)]))
+def _bordered(
+    model: GroupModel, codes: Codes, top: Tensor | None, left: Tensor | None
+) -> Image.Image:
+    """Decode each instance code with each group code, beside the images that they came from."""
+    rows = [model.decode(codes.instance, group).cpu() for group in codes.group.split(1)]
+    blank = torch.full_like(rows[0][:1], 0.25)
+    if left is not None:
+        rows = [
+            torch.cat([donor.cpu(), row]) for donor, row in zip(left.split(1), rows, strict=True)
+        ]
+    if top is not None:
+        rows.insert(0, torch.cat([blank[: int(left is not None)], top.cpu()]))
     return grid(rows)
+
+
+def swap_grid(model: GroupModel, instances: Tensor, groups: Tensor) -> Image.Image:
+    """Decode each instance code of the top row with each group code of the left column."""
+    codes = Codes(model.encode(instances).instance, model.encode(groups).group)
+    return _bordered(model, codes, instances, groups)
+
+
+def prior_grids(model: GroupModel, instances: Tensor, groups: Tensor) -> list[Image.Image]:
+    """Return the swap grid with its instance codes, and then its group codes, from the prior."""
+    own = Codes(model.encode(instances).instance, model.encode(groups).group)
+    drawn = Codes(
+        model.sample_prior(len(instances)).instance, model.sample_prior(len(groups)).group
+    )
+    return [
+        _bordered(model, Codes(drawn.instance, own.group), None, groups),
+        _bordered(model, Codes(own.instance, drawn.group), instances, None),
+    ]
+
+
+def interpolation(model: GroupModel, first: Tensor, second: Tensor, steps: int = 8) -> Image.Image:
+    """Go from one image (1, C, H, W) to another: across by instance code, down by group code."""
+    pairs = zip(model.encode(first), model.encode(second), strict=True)
+    shares = torch.linspace(0, 1, steps)[:, None]
+    return _bordered(model, Codes(*(a.lerp(b, shares.to(a)) for a, b in pairs)), None, None)

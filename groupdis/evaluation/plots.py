@@ -1,6 +1,6 @@
 """Plots of codes. Those with more than two dimensions are shown by their principal components."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from matplotlib import colormaps
@@ -14,9 +14,9 @@ _COLORS = colormaps["tab10"]
 
 
 def _plane(points: np.ndarray) -> np.ndarray:
-    if points.shape[1] > 2:
+    if min(points.shape) > 2 and np.ptp(points, axis=0).any():
         return PCA(2, random_state=0).fit_transform(points)
-    return np.pad(points, [(0, 0), (0, 2 - points.shape[1])])
+    return np.pad(points, [(0, 0), (0, 1)])[:, :2]
 
 
 def _panels(
@@ -68,3 +68,37 @@ def orbit_paths(panels: dict[str, Tensor], labels: Tensor, columns: int = 4) -> 
             axes.plot(*closed.T, color=_COLORS(label % 10), linewidth=1, marker="o", markevery=[0])
 
     return _panels(panels, labels, columns, draw)
+
+
+def curves(panels: dict[str, dict[str, tuple[Sequence[float], Sequence[float]]]]) -> Figure:
+    """Draw each panel's named curves of (steps, values)."""
+    columns = min(4, len(panels))
+    rows = -(-len(panels) // columns)
+    figure = Figure(figsize=(2.8 * columns, 2.1 * rows))
+    for position, (title, lines) in enumerate(panels.items(), start=1):
+        axes = figure.add_subplot(rows, columns, position)
+        axes.set_title(title, fontsize=9)
+        axes.tick_params(labelsize=7)
+        axes.locator_params(nbins=4)
+        for name, (steps, values) in lines.items():
+            axes.plot(steps, values, label=name, linewidth=1, marker="." if len(steps) < 9 else "")
+        if len(lines) > 1:
+            axes.legend(fontsize=7, frameon=False)
+    figure.subplots_adjust(0.06, 0.14 / rows, 0.98, 1 - 0.14 / rows, 0.28, 0.4)
+    return figure
+
+
+def colored_planes(codes: dict[str, Tensor], values: Tensor) -> Figure:
+    """Scatter each code, coloured by classes (N,) or by the first of some numbers (N, K)."""
+    if values.is_floating_point():
+        colors = colormaps["viridis"](values[:, 0].argsort().argsort().numpy() / len(values))
+    else:
+        colors = _COLORS(values.unique(return_inverse=True)[1].numpy() % 10)
+    figure = Figure(figsize=(3.6 * len(codes), 3.6))
+    for position, (title, points) in enumerate(codes.items(), start=1):
+        axes = figure.add_subplot(1, len(codes), position, xticks=[], yticks=[])
+        axes.set_title(title, fontsize=9)
+        size = min(20, max(3, 4000 / len(points)))
+        axes.scatter(*_plane(points.cpu().numpy()).T, c=colors, s=size, linewidths=0)
+    figure.subplots_adjust(0.02, 0.02, 0.98, 0.92, 0.05)
+    return figure

@@ -7,10 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from tqdm import tqdm
 
 from groupdis import ops
-from groupdis.data import Source
+from groupdis.data import ImageSet, Source
 from groupdis.nn import Decoder, Encoder, Network
+
+NETWORK = Network(channels=(16, 32, 64), hidden=(256,), activation="silu")
 
 Losses = dict[str, Tensor]
 Phase = Callable[[Any], Losses]
@@ -33,10 +36,11 @@ class Model(nn.Module):
             model.total(phase(batch)).backward()
             optimizer.step()
 
-    A phase gives gradients only to the parameters that it trains. One of the losses is called
-    "reconstruction".
+    and after the last one comes `model.finish(source)`. A phase gives gradients only to the
+    parameters that it trains. One of the losses is called "reconstruction".
     """
 
+    code_dims: dict[str, int]  # the codes that `encode` returns and `decode` takes
     encoder: Encoder
     decoder: Decoder
     _like: Tensor
@@ -59,8 +63,64 @@ class Model(nn.Module):
         # By loss name: from the run's progress, in [0, 1), to a factor on that loss's weight.
         self.schedules: dict[str, Callable[[float], float]] = {}
 
+    @property
+    def device(self) -> torch.device:
+        return self._like.device
+
+    def describe(self) -> str:
+        network = self.arguments["network"]
+        codes = " and ".join(f"{name} code of {size}" for name, size in self.code_dims.items())
+        return (
+            f"convolutions {list(network['channels'])}, layers {list(network['hidden'])}, {codes}"
+        )
+
+    def encode(self, images: Tensor) -> Any:
+        raise NotImplementedError
+
+    def decode(self, *codes: Any, **named: Any) -> Tensor:
+        raise NotImplementedError
+
+    def sample_prior(self, count: int) -> Any:
+        """Draw codes, in the form that `encode` returns."""
+        raise NotImplementedError
+
+    def to_latent(self, images: Tensor) -> Tensor:
+        """The core of `encode`, without checks or copies: from floats to all codes side by side."""
+        return self.encoder(images, drop=False)[:, : sum(self.code_dims.values())]
+
+    def to_images(self, latent: Tensor) -> Tensor:
+        """The core of `decode`."""
+        out = self.decoder(latent, drop=False)
+        return out.sigmoid_() if self.likelihood == "bernoulli" else out.clamp_(0, 1)
+
+    def encode_all(self, images: ImageSet, progress: bool = True) -> dict[str, Tensor]:
+        """Return each code by name, on the CPU, for a set that need not fit in memory."""
+        latent = torch.empty(len(images), sum(self.code_dims.values()))
+        with tqdm(
+            desc="encoding", total=len(images), unit="image", delay=1, disable=not progress
+        ) as bar:
+            for rows in images.slices():
+                latent[rows] = self._encoded(images.images(rows))
+                bar.update(len(latent[rows]))
+        return dict(zip(self.code_dims, latent.split([*self.code_dims.values()], 1), strict=True))
+
     def phases(self) -> list[Phase]:
         raise NotImplementedError
+
+    def finish(self, source: Source, progress: bool = False) -> None:
+        """Do whatever follows the last step."""
+
+    def prune(self) -> None:
+        """Drop the parts that `encode` and `decode` pass over, before an export."""
+
+    def whole_batch(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        """Return the rows that all ranks hold. The trainer replaces this while it runs."""
+        return tensors
+
+    def start_quietly(self, logvar: float) -> None:
+        """Begin with dark images and little noise, or the decoder learns to ignore the code."""
+        self.encoder.head.bias.data[sum(self.code_dims.values()) :] = logvar
+        self.decoder.start_at(-2 if self.likelihood == "bernoulli" else 0)
 
     def declare_losses(self, weights: dict[str, float], changes: dict[str, float] | None) -> None:
         """Weights are held in tensors, so that a schedule still acts under graph replay."""
@@ -97,8 +157,8 @@ class Model(nn.Module):
             raise ValueError(f"no loss is called {name!r}; there are {list(self.loss_weights)}")
 
     @torch.no_grad()
-    def _means(self, images: Tensor, dims: int) -> Tensor:
-        """Return the first `dims` outputs of the encoder, for images as users hold them."""
+    def _encoded(self, images: Tensor, core: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+        """Apply `to_latent`, or `core`, to images as users hold them."""
         if not isinstance(images, Tensor):
             raise TypeError(f"images must be a tensor, got {type(images).__name__}")
         if images.shape[1:] != self.image_shape:
@@ -117,19 +177,13 @@ class Model(nn.Module):
                 low, high = (bound.item() for bound in run.aminmax())
                 if not -1e-3 <= low <= high <= 1 + 1e-3:  # resampling may overshoot by a rounding
                     raise ValueError(f"float images must lie in [0, 1], got [{low}, {high}]")
-            return self.encoder(run.to(like), drop=False)[:, :dims]
+            return (core or self.to_latent)(run.to(like))
 
         return self._in_runs(encode, images)
 
     @torch.no_grad()
-    def _images(self, z: Tensor) -> Tensor:
-        like = self._like
-
-        def decode(run: Tensor) -> Tensor:
-            out = self.decoder(run.to(like), drop=False)
-            return out.sigmoid_() if self.likelihood == "bernoulli" else out.clamp_(0, 1)
-
-        return self._in_runs(decode, z)
+    def _decoded(self, latent: Tensor) -> Tensor:
+        return self._in_runs(lambda run: self.to_images(run.to(self._like)), latent)
 
     def _in_runs(self, function: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
         values = _RUN_VALUES["cpu" if self._like.is_cpu else "other"]

@@ -9,9 +9,9 @@ from groupdis import ops
 from groupdis.data import PAPER_ACTIONS, Affine, Source, TransitionBatch
 from groupdis.data.actions import Action
 from groupdis.data.transitions import TransitionSource
-from groupdis.models.base import Losses, Phase, as_network, check_codes
+from groupdis.models.base import NETWORK, Losses, Phase, as_network, check_codes
 from groupdis.models.invariance import Invariance
-from groupdis.models.vae import NETWORK, SingleCode
+from groupdis.models.vae import SingleCode
 from groupdis.nn import MLP, Network
 
 TRANSITION = Network(hidden=(256, 256), activation="silu", he_init=False)
@@ -122,7 +122,9 @@ class ContextVAE(SingleCode):
             "kl": kl.mean(),
             "transition_kl": transition_kl.mean(),
         }
-        return losses if self.invariance is None else losses | self.invariance(first[0], view[0][0])
+        if self.invariance is None:
+            return losses
+        return losses | self.invariance(*self.whole_batch(first[0], view[0][0]))
 
 
 def _describe(action: Action | str | dict) -> str | dict:

@@ -1,82 +1,86 @@
 """The grouped adversarial autoencoder. docs/methods.md explains each loss."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from groupdis import ops
-from groupdis.data import GroupBatch, Source
+from groupdis.data import Feed, GroupBatch, Source
 from groupdis.data.groups import GroupSource
-from groupdis.models.base import Losses, Model, Phase, as_network, check_codes
+from groupdis.data.imageset import fellows
+from groupdis.models.base import NETWORK, Losses, Phase, as_network
+from groupdis.models.flow import Flow
+from groupdis.models.grouped import Codes, GroupModel
 from groupdis.models.separation import ActiveDimensions, Pairing, Separator
-from groupdis.nn import MLP, Decoder, Encoder, Network
+from groupdis.nn import MLP, Network
 from groupdis.nn.priors import GaussianPrior, Prior, as_prior
 
-NETWORK = Network(channels=(16, 32), hidden=(256,), activation="silu")
 DISCRIMINATOR = Network(hidden=(64, 64), activation="leaky_relu", he_init=False)
+FLOW = Network(hidden=(128, 128), activation="silu")
+_FLOW_IMAGES, _FLOW_LEAK, _FLOW_WITHIN = 5_000, 0.1, 0.2
 
 
-class Codes(NamedTuple):
-    instance: Tensor
-    group: Tensor
-
-
-class GroupAAE(Model):
+class GroupAAE(GroupModel):
     """Encodes an image as [instance, group], and decodes it with the group code of its whole group.
 
-    With `separate`, one phase trains everything, with terms that keep each code out of the other.
-    Without it, the three phases are the thesis's. `regularize` says whether the discriminator sees
-    the group code "before" or "after" pooling. `prior` is one of `groupdis.nn`'s or a torch
-    distribution, over the whole latent. `loss_weights` changes weights by name.
+    With `separate`, one phase trains everything, with terms that keep each code out of the other,
+    and `finish` fits `flow` if a leak remains. Without it, the three phases are the thesis's, and
+    `pool=False` makes that a plain AAE. `regularize` says whether the discriminator sees the group
+    code "before" or "after" pooling. `prior` is one of `groupdis.nn`'s or a torch distribution,
+    over the whole latent. `loss_weights` changes weights by name.
     """
 
     def __init__(
         self,
         image_shape: Sequence[int],
-        instance_dims: int = 15,
-        group_dims: int = 15,
+        instance_dims: int = 16,
+        group_dims: int = 16,
         *,
         network: Network | dict = NETWORK,
         discriminator: Network | dict = DISCRIMINATOR,
+        flow: Network | dict | None = FLOW,
         stochastic: bool = True,
         regularize: str = "after",
         prior: Prior | Distribution | dict | None = None,
         likelihood: str = "bernoulli",
         separate: bool = True,
+        pool: bool = True,
         loss_weights: dict[str, float] | None = None,
     ) -> None:
-        if min(instance_dims, group_dims) < 1:
-            raise ValueError(f"each code needs a dimension, got {instance_dims} and {group_dims}")
         if regularize not in ("before", "after"):
             raise ValueError(f"regularize must be 'before' or 'after', got {regularize!r}")
+        if separate and not pool:
+            raise ValueError("pool=False needs separate=False")
         dims = instance_dims + group_dims
-        prior = as_prior(prior, dims)
+        prior = as_prior(prior, max(dims, 0))
         super().__init__(
             image_shape,
+            instance_dims,
+            group_dims,
+            network,
             likelihood,
-            instance_dims=instance_dims,
-            group_dims=group_dims,
-            network=network,
+            outputs=2 if stochastic else 1,
             discriminator=discriminator,
+            flow=flow,
             stochastic=stochastic,
             regularize=regularize,
             prior=prior.describe(),
             separate=separate,
+            pool=pool,
             loss_weights=loss_weights,
         )
-        self.dims = instance_dims, group_dims
-        self.stochastic, self.regularize, self.prior = stochastic, regularize, prior
-        network, discriminator = as_network(network), as_network(discriminator)
-        self.encoder = Encoder(self.image_shape, 2 * dims if stochastic else dims, network)
-        self.decoder = Decoder(dims, self.image_shape, network)
-        self.active = ActiveDimensions(*self.dims)
+        self.stochastic, self.regularize, self.pool = stochastic, regularize, pool
+        self.prior, self.active = prior, ActiveDimensions(*self.dims)
         self.separator = Separator(*self.dims) if separate else None
         # One for each code when they are to be independent, and otherwise one for the whole latent.
         judged = self.dims if separate else (dims,)
-        self.discriminators = nn.ModuleList(MLP(size, 1, discriminator) for size in judged)
+        self.discriminators = nn.ModuleList(
+            MLP(size, 1, as_network(discriminator)) for size in judged
+        )
+        standard = isinstance(prior, GaussianPrior) and not prior.moments.any()
+        self.flow = Flow(*self.dims, as_network(flow)) if flow and separate and standard else None
         weights = {"reconstruction": 1.0, "discriminator": 1.0, "generator": 1.0}
         if separate:
             # The KL terms already pull toward a Gaussian; any other shape is up to the adversary.
@@ -85,36 +89,49 @@ class GroupAAE(Model):
                 "generator": 0.3 if isinstance(prior, GaussianPrior) else 10,
             }
             weights |= {"instance_kl": 1, "group_kl": 0.5, "contrast": 10, "spread": 20}
-            weights |= {"leak": 10, "pair_critic": 1}
-            # At full weight from the start, these would empty the group code before it is used.
-            self.schedules = dict.fromkeys(["group_kl", "spread", "leak"], _ramp)
-            self.encoder.head.bias.data[dims:] = -1.5
-            self.decoder.start_at(-2 if likelihood == "bernoulli" else 0)
+            weights |= {"kinship": 20, "leak": 3, "pair_critic": 1}
+            # At full weight from the start, these would empty a code before it is used.
+            self.schedules = dict.fromkeys(["group_kl", "spread", "kinship", "leak"], _ramp)
+            self.start_quietly(-1.5)
         self.declare_losses(weights, loss_weights)
 
-    def encode(self, images: Tensor) -> Codes:
-        """Return the posterior means of images (N, C, H, W), uint8 or in [0, 1], each alone."""
-        means = self._means(images, sum(self.dims)) * self.active.mask
-        return Codes(*means.split_with_sizes(self.dims, dim=1))
+    def to_latent(self, images: Tensor) -> Tensor:
+        latent = super().to_latent(images) * self.active.mask
+        return flow(latent) if (flow := self._fitted_flow()) else latent
 
-    def encode_group(self, images: Tensor) -> Tensor:
-        """Return one group code (1, group_dims) from several members of a group."""
-        codes = self.encode(images).group
-        if not len(codes):
-            raise ValueError("encode_group needs at least one image")
-        return codes.mean(0, keepdim=True)
+    def to_images(self, latent: Tensor) -> Tensor:
+        latent = latent * self.active.mask
+        return super().to_images(flow.inverse(latent) if (flow := self._fitted_flow()) else latent)
 
-    def decode(self, instance: Tensor, group: Tensor) -> Tensor:
-        """Return images in [0, 1]. A single row of either code is paired with all of the other."""
-        check_codes("instance", instance, self.dims[0])
-        check_codes("group", group, self.dims[1])
-        if instance.shape[0] != group.shape[0]:
-            if 1 not in (len(instance), len(group)):
-                raise ValueError(f"got {len(instance)} instance codes but {len(group)} group codes")
-            count = len(instance) if len(group) == 1 else len(group)
-            instance, group = instance.expand(count, -1), group.expand(count, -1)
-        mask = self.active.mask
-        return self._images(torch.cat([instance, group], dim=1).to(mask) * mask)
+    def sample_prior(self, count: int) -> Codes:
+        return Codes(*self.prior(count).split_with_sizes(self.dims, dim=1))
+
+    def prune(self) -> None:
+        self.flow = self._fitted_flow()
+
+    @torch.no_grad()
+    def finish(self, source: Source, progress: bool = False) -> None:
+        """Fit the flow where it helps, and can be learned.
+
+        The critic must still find a leak, and one image must tell its group code well, since the
+        flow would otherwise stir that code's errors into the instance code.
+        """
+        if self.flow is None or self.separator is None:
+            return
+        self.flow.fitted.fill_(False)
+        if len(source) < _FLOW_IMAGES or self.separator.leak < _FLOW_LEAK:
+            return
+        feed, runs = Feed(source, self.device), []
+        assert isinstance(feed.batch, GroupBatch)
+        fellow = fellows(feed.batch.groups.cpu()).to(self.device)
+        for step in range(min(4 * len(source), 250_000) // source.batch_size + 1):
+            latent = self.to_latent(feed.load(step).images.to(self._like))
+            runs.append(torch.cat([latent, latent[fellow, self.dims[0] :]], dim=1))
+        instance, own, theirs = torch.cat(runs).split([*self.dims, self.dims[1]], dim=1)
+        if (own - theirs).square().mean() / 2 < _FLOW_WITHIN * own.var(0).mean():
+            precision = (self.active.signal / self.active.noise)[: self.dims[0]]
+            steps = min(len(source) // 6, 10_000)
+            self.flow.fit(torch.cat([instance, theirs], dim=1), precision, steps, progress)
 
     def phases(self) -> list[Phase]:
         if self.separator is not None:
@@ -123,13 +140,17 @@ class GroupAAE(Model):
 
     def check_source(self, source: Source) -> None:
         super().check_source(source)
-        if not isinstance(source, GroupSource):
-            raise TypeError(f"GroupAAE needs grouped images, got {type(source).__name__}")
+        assert isinstance(source, GroupSource)
         if self.separator is not None and min(source.groups_per_batch, source.members) < 2:
             raise ValueError(
                 "separating the codes needs at least 2 groups of 2 members in a batch, "
                 f"got {source.groups_per_batch} of {source.members}"
             )
+
+    def _fitted_flow(self) -> Flow | None:
+        """An exporter cannot branch on a tensor, so `prune` has decided for it."""
+        in_use = self.flow is not None and (torch.compiler.is_exporting() or self.flow.fitted)
+        return self.flow if in_use else None
 
     def _posterior(self, images: Tensor, drop: bool = True) -> tuple[Tensor, Tensor]:
         head = self.encoder(images, drop)
@@ -143,7 +164,7 @@ class GroupAAE(Model):
 
     def _latent(self, batch: GroupBatch, pooled: bool, drop: bool = True) -> Tensor:
         mu, logvar = self._posterior(batch.images, drop)
-        if not pooled:
+        if not (pooled and self.pool):
             return ops.reparameterize(mu, logvar, self._noise(mu))[0]
         return ops.sample_pool(
             mu, logvar, batch.groups, self.dims[1], batch.num_groups, self._noise(mu)
@@ -175,35 +196,43 @@ class GroupAAE(Model):
     def _separate(self, batch: GroupBatch) -> Losses:
         assert self.separator is not None
         images = self.encoder.laid_out(batch.images)
-        (instance_mu, group_mu), (instance_logvar, group_logvar) = (
-            part.split(self.dims, dim=1) for part in self._posterior(images)
-        )
+        head = torch.cat(self._posterior(images), dim=1)
         # An image is decoded with the group code of its fellows alone. Whatever that code says
         # about single images is then only noise to the decoder.
         pairing = Pairing(batch.groups)
-        own = torch.cat([group_mu, group_logvar], dim=1)
-        mean = ops.group_mean(own, batch.groups, batch.num_groups)
-        others = mean + (mean - own) / (pairing.sizes - 1).clamp(min=1)
-        others_mu, others_logvar = others.chunk(2, dim=1)
+        mean = ops.group_mean(head, batch.groups, batch.num_groups)
+        others = mean + (mean - head) / (pairing.sizes - 1).clamp(min=1)
+        instance_mu, group_mu, instance_logvar, group_logvar = head.split(2 * self.dims, dim=1)
+        _, others_mu, _, others_logvar = others.split(2 * self.dims, dim=1)
 
         instance, instance_kl = self._sample(instance_mu, instance_logvar, 0)
         group, group_kl = self._sample(others_mu, others_logvar, 1)
         z = judged = torch.cat([instance, group], dim=1)
         if self.regularize == "before":
             judged = torch.cat([instance, self._sample(group_mu, group_logvar, 1)[0]], dim=1)
-        if self.training and self.stochastic:
-            self.active.observe(
-                torch.cat([instance_mu, others_mu], 1),
-                torch.cat([instance_logvar, others_logvar], 1),
-            )
+
+        head, others, groups = self.whole_batch(head, others, batch.groups)
+        pairing = pairing if groups is batch.groups else Pairing(groups)
+        if self.training:
+            self._observe(head, others)
+        dims = sum(self.dims)
         return {
             "discriminator": self._discriminator_loss(judged),
             "generator": ops.generator_loss(self._judge(judged, frozen=True)),
             "instance_kl": instance_kl.mean(),
             "group_kl": group_kl.mean(),
-            **self.separator(instance_mu, group_mu, others_mu, pairing),
+            **self.separator(head[:, :dims], others[:, :dims], pairing),
             "reconstruction": ops.reconstruction_loss(self.decoder(z), images, self.likelihood),
         }
+
+    @torch.no_grad()
+    def _observe(self, head: Tensor, others: Tensor) -> None:
+        if self.flow is not None:
+            self.flow.fitted.zero_()  # it belongs to earlier weights
+        if self.stochastic:
+            own, theirs = head.unflatten(1, (2, -1)), others.unflatten(1, (2, -1))
+            decoded = torch.cat([own[..., : self.dims[0]], theirs[..., self.dims[0] :]], dim=2)
+            self.active.observe(*decoded.unbind(1))
 
     def _sample(self, mu: Tensor, logvar: Tensor, code: int) -> tuple[Tensor, Tensor]:
         """Sample one code, with its KL to the Gaussian that has the prior's mean and variance."""

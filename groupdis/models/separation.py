@@ -7,6 +7,8 @@ from torch import Tensor, nn
 from groupdis.models.base import Losses
 from groupdis.nn import MLP, Network
 
+_NEAR = 0.2  # the squared distance from its fellows beyond which a code's penalty flattens
+
 
 class Pairing:
     """Asks of each image: which of the batch's groups is it from?
@@ -42,32 +44,40 @@ class Separator(nn.Module):
 
     def __init__(self, instance_dims: int, group_dims: int) -> None:
         super().__init__()
+        self.dims = instance_dims, group_dims
         self.of_instance = MLP(
             instance_dims, 32, Network((), (128, 128), "leaky_relu", he_init=False)
         )
-        self.of_group = MLP(group_dims, 32, Network((), (64, 64), "leaky_relu", he_init=False))
+        self.of_fellows = MLP(
+            sum(self.dims), 32, Network((), (64, 64), "leaky_relu", he_init=False)
+        )
         # What the critic has lately learned about the group from the instance code, in nats.
         self.register_buffer("leak", torch.zeros(()))
 
-    def forward(self, instance: Tensor, group: Tensor, others: Tensor, pairing: Pairing) -> Losses:
-        """`group` is each image's own code, and `others` the mean of its fellows'."""
+    def forward(self, own: Tensor, others: Tensor, pairing: Pairing) -> Losses:
+        """`own` is each image's [instance, group], and `others` the mean of its fellows'."""
+        instance, group = own.split(self.dims, dim=1)
+        their_instance, their_group = others.split(self.dims, dim=1)
+        paired = pairing.sizes > 1
         # Minus the squared distance from each code to each candidate, up to a constant per row.
-        nearness = 2 * group @ others.T - others.square().sum(1)
-        spread = ((group - others).square() * (1 - 1 / pairing.sizes)).sum(1).mean()
+        nearness = 2 * group @ their_group.T - their_group.square().sum(1)
+        distance = ((group - their_group).square() * (1 - 1 / pairing.sizes)).sum(1)
 
         # Standardised, so that the encoder cannot hide a leak by making it small.
         variance, mean = torch.var_mean(instance, dim=0, correction=0)
-        instance = (instance - mean) * (variance + 0.03).rsqrt()
-        keys = self.of_group(others.detach()).to(instance.dtype).T * 32**-0.5
+        scale = (variance + 0.03).rsqrt()
+        instance, their_instance = (instance - mean) * scale, (their_instance - mean) * scale
+        candidates = torch.cat([their_instance, their_group], dim=1).detach()
+        keys = self.of_fellows(candidates).to(instance.dtype).T * 32**-0.5
         critic = pairing.error(self.of_instance(instance.detach()).to(keys.dtype) @ keys)
         scores = self.of_instance(instance, frozen=True).to(keys.dtype) @ keys.detach()
-        pressure = 1 + 10 * self.leak.clamp(0, 0.4)
         if self.training:
             self.leak.lerp_((pairing.groups.log() - critic.detach()).to(self.leak.dtype), 0.01)
         return {
             "contrast": pairing.error(nearness),
-            "spread": spread,
-            "leak": pressure * pairing.confidence(scores),
+            "spread": _NEAR * (distance / _NEAR).log1p().mean(),
+            "kinship": (instance * their_instance * paired).sum(1).mean(),
+            "leak": pairing.confidence(scores),
             "pair_critic": critic,
         }
 

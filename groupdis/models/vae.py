@@ -8,10 +8,8 @@ from torch import Tensor, nn
 
 from groupdis import ops
 from groupdis.data.source import Batch
-from groupdis.models.base import Losses, Model, Phase, as_network, check_codes
+from groupdis.models.base import NETWORK, Losses, Model, Phase, as_network, check_codes
 from groupdis.nn import Decoder, Encoder, Network
-
-NETWORK = Network(channels=(16, 32, 64), hidden=(256,), activation="silu")
 
 
 class SingleCode(Model):
@@ -26,21 +24,22 @@ class SingleCode(Model):
         if latent < 1:
             raise ValueError(f"latent must be at least 1, got {latent}")
         super().__init__(image_shape, likelihood, latent=latent, network=network, **arguments)
-        self.latent = latent
+        self.latent, self.code_dims = latent, {"z": latent}
         self.encoder = Encoder(self.image_shape, 2 * latent, as_network(network))
         self.decoder = Decoder(latent, self.image_shape, as_network(network))
-        # Little noise at first, or the decoder learns to ignore the code.
-        self.encoder.head.bias.data[latent:] = -4
-        self.decoder.start_at(-2 if likelihood == "bernoulli" else 0)
+        self.start_quietly(logvar=-4)
 
     def encode(self, images: Tensor) -> Tensor:
         """Return the posterior means of images (N, C, H, W), uint8 or in [0, 1]."""
-        return self._means(images, self.latent)
+        return self._encoded(images)
 
     def decode(self, z: Tensor) -> Tensor:
         """Return images in [0, 1]."""
         check_codes("z", z, self.latent)
-        return self._images(z)
+        return self._decoded(z)
+
+    def sample_prior(self, count: int) -> Tensor:
+        return torch.randn(count, self.latent, device=self.device)
 
 
 class MixtureDensity(nn.Module):
@@ -51,6 +50,12 @@ class MixtureDensity(nn.Module):
         self.means = nn.Parameter(torch.randn(components, dims) * 2 / dims**0.5)
         self.logvars = nn.Parameter(torch.zeros(components, dims))
         self.logits = nn.Parameter(torch.zeros(components))
+
+    @torch.no_grad()
+    def transform(self, noise: Tensor) -> Tensor:
+        """Turn draws from N(0, I) into draws from the mixture."""
+        chosen = torch.multinomial(self.logits.softmax(0), len(noise), replacement=True)
+        return self.means[chosen] + (self.logvars[chosen] / 2).exp() * noise
 
     def forward(self, z: Tensor) -> Tensor:
         """Return log p(z) - log N(z; 0, I) for each row."""
@@ -78,6 +83,10 @@ class VAE(SingleCode):
         super().__init__(image_shape, latent, network, likelihood, beta=beta, components=components)
         self.mixture = MixtureDensity(components, latent) if components else None
         self.declare_losses({"reconstruction": 1, "kl": beta}, None)
+
+    def sample_prior(self, count: int) -> Tensor:
+        noise = super().sample_prior(count)
+        return noise if self.mixture is None else self.mixture.transform(noise)
 
     def phases(self) -> list[Phase]:
         return [self._elbo]

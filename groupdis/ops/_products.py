@@ -102,7 +102,10 @@ class Convolution(NamedTuple):
     def forward(self, x: Tensor, weight: Tensor) -> Tensor:
         if x.is_cpu and (values := x.numel()):
             if self.transposed:
-                if weight.shape[1] <= _FOLD_CHANNELS or values * weight.shape[1] * 16 < _ONEDNN_FROM:
+                if (
+                    weight.shape[1] <= _FOLD_CHANNELS
+                    or values * weight.shape[1] * 16 < _ONEDNN_FROM
+                ):
                     return _fold(x, weight, self.extra)
             elif values * weight.shape[0] * 4 < _ONEDNN_FROM:
                 return channels_last(

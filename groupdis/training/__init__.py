@@ -1,4 +1,4 @@
-"""One trainer for every model, with its optimiser, CUDA graph and run folder."""
+"""One trainer for every model, with its CUDA graph, ranks and run folder."""
 
 from groupdis.training.runs import load
 from groupdis.training.settings import Settings

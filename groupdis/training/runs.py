@@ -1,8 +1,7 @@
 """The run folder: JSON and safetensors only, so opening one executes nothing from it."""
 
 import json
-import os
-from dataclasses import asdict
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -10,56 +9,57 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from groupdis._files import write_atomically
 from groupdis.models import MODELS, Model
-from groupdis.training.settings import FREE_ON_RESUME, Settings
+from groupdis.training.settings import FREE_ON_RESUME, resolve_device
 
 FORMAT = 1
-CONFIG, WEIGHTS, STATE, METRICS = (
-    "config.json",
-    "model.safetensors",
-    "state.safetensors",
-    "metrics.json",
-)
-
-
-def write_atomically(path: Path, content: bytes) -> None:
-    """Leave either the old file or the new one, whenever the process or the disk gives out."""
-    partial = path.with_name(path.name + ".partial")
-    try:
-        with partial.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+CONFIG, METRICS, REPORT = "config.json", "metrics.json", "report.html"
+WEIGHTS, STATE = "model.safetensors", "state.safetensors"
 
 
 def write_json(path: Path, value: Any) -> None:
     write_atomically(path, (json.dumps(value, indent=2) + "\n").encode())
 
 
+def read_metrics(run: Path) -> dict:
+    """They can all be made again, so a missing or damaged file counts as empty."""
+    try:
+        return dict(json.loads((run / METRICS).read_bytes()))
+    except (FileNotFoundError, ValueError, TypeError):
+        return {}
+
+
 def write_losses(run: Path, losses: dict[str, list[float]]) -> None:
-    """Scores describe the weights that they were taken on, so they go when the losses change."""
-    path = run / METRICS
-    if not path.exists() or json.loads(path.read_bytes()).get("losses") != losses:
-        write_json(path, {"losses": losses})
+    """Scores and the report describe earlier weights, so they go."""
+    (run / REPORT).unlink(missing_ok=True)
+    write_json(run / METRICS, {"losses": losses})
 
 
-def write_scores(run: Path, scores: dict[str, float]) -> None:
-    write_json(run / METRICS, json.loads((run / METRICS).read_bytes()) | {"scores": scores})
+def _checksum(tensors: dict[str, Tensor]) -> str:
+    total = 0
+    for name in sorted(tensors):
+        total = zlib.crc32(tensors[name].reshape(-1).view(torch.uint8).numpy().data, total)
+    return f"{total:08x}"
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
     plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-    write_atomically(path, safetensors.torch.save(plain))
+    write_atomically(path, safetensors.torch.save(plain, {"crc32": _checksum(plain)}))
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
+    if not path.exists():
+        raise FileNotFoundError(f"{path} is missing. Did the run stop before its first checkpoint?")
     try:
-        return safetensors.torch.load(path.read_bytes())
+        with safetensors.safe_open(path, "pt") as file:
+            tensors = {name: file.get_tensor(name).clone() for name in list(file.keys())}
+            expected = (file.metadata() or {}).get("crc32")
     except safetensors.SafetensorError as error:
         raise ValueError(f"{path} is damaged: {error}") from error
+    if expected not in (None, _checksum(tensors)):
+        raise ValueError(f"{path} is damaged: its checksum is wrong")
+    return tensors
 
 
 def read_config(run: Path) -> dict:
@@ -75,35 +75,36 @@ def read_config(run: Path) -> dict:
         raise ValueError(
             f"{run} has format {config['format']} but groupdis reads up to {FORMAT}; upgrade it"
         )
+    if not {"model", "arguments", "batch_size", "data", "settings"} <= config.keys():
+        raise ValueError(f"{path} is damaged: it holds only {list(config)}")
     return config
 
 
-def begin(
-    run: Path, model: Model, data: str, settings: Settings, resume: bool
-) -> dict[str, Tensor] | None:
+def require_unused(run: Path) -> None:
+    if any((run / name).exists() for name in (CONFIG, WEIGHTS, STATE, METRICS, REPORT)):
+        raise FileExistsError(f"{run} already holds a run; resume it or choose another folder")
+
+
+def begin(run: Path, config: dict, resume: bool) -> dict[str, Tensor] | None:
     """Write the run's config, and return the state to continue from, if any."""
-    config = {
-        "format": FORMAT,
-        "model": type(model).__name__,
-        "arguments": model.arguments,
-        "data": data,
-        "settings": asdict(settings),
-    }
+    config = {"format": FORMAT} | config
     state = None
     if resume:
         before, now = _fixed(read_config(run)), _fixed(json.loads(json.dumps(config)))
         for name, value in now.items():
             if before.get(name) != value:
+                if name == "data":
+                    raise ValueError(f"cannot resume {run}: it was trained on other data")
                 raise ValueError(
                     f"cannot resume {run}: its {name} was {before.get(name)} and is now {value}"
                 )
         # With neither file, the run was killed before its first checkpoint.
         if (run / STATE).exists() or (run / WEIGHTS).exists():
             state = read_tensors(run / STATE)
-            if (done := int(state["steps_done"])) > settings.steps:
-                raise ValueError(f"{run} has made {done} steps, more than {settings.steps}")
-    elif any((run / name).exists() for name in (CONFIG, WEIGHTS, STATE, METRICS)):
-        raise FileExistsError(f"{run} already holds a run; resume it or choose another folder")
+            if (done := int(state["steps_done"])) > (steps := config["settings"]["steps"]):
+                raise ValueError(f"{run} has made {done} steps, more than {steps}")
+    else:
+        require_unused(run)
     run.mkdir(parents=True, exist_ok=True)
     write_json(run / CONFIG, config)
     return state
@@ -111,7 +112,8 @@ def begin(
 
 def _fixed(config: dict) -> dict:
     settings = {k: v for k, v in config["settings"].items() if k not in FREE_ON_RESUME}
-    return {"model": config["model"], "data": config["data"]} | config["arguments"] | settings
+    named = {name: config[name] for name in ("model", "batch_size")}
+    return named | config["arguments"] | settings | {"data": config["data"]}
 
 
 def load(run: Path | str, device: torch.device | str = "cpu") -> Any:
@@ -127,4 +129,4 @@ def load(run: Path | str, device: torch.device | str = "cpu") -> Any:
         raise ValueError(
             f"{run} is damaged: its {CONFIG} and {WEIGHTS} disagree: {error!r}"
         ) from error
-    return model.to(device).eval()
+    return model.to(resolve_device(device)).eval()

@@ -1,5 +1,6 @@
 """What a training run is told, apart from its model and its data."""
 
+import os
 from dataclasses import dataclass
 
 import torch
@@ -51,16 +52,20 @@ class Settings:
         falling = (1 - step / self.steps) / self.decay_share if self.decay_share else 1
         return self.learning_rate * max(0, min(1, rising, falling))
 
-    def resolve_device(self) -> torch.device:
-        name = self.device
-        if name == "auto":
-            name = "cuda" if torch.cuda.is_available() else "cpu"
-        try:
-            return torch.empty(0, device=name).device
-        except (RuntimeError, AssertionError, ImportError) as error:
-            reason = str(error).splitlines()[0]
-            raise ValueError(f"device {name!r} cannot be used: {reason}") from error
-
     def resolve_dtype(self, device: torch.device) -> torch.dtype:
         fast = self.precision == "auto" and ops.fast_at_bfloat16(device)
         return torch.bfloat16 if fast or self.precision == "bf16" else torch.float32
+
+
+def resolve_device(wanted: torch.device | str) -> torch.device:
+    """The name "auto" is a GPU if there is one. Under torchrun, "cuda" is the rank's own."""
+    name = str(wanted)
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cuda" and "LOCAL_RANK" in os.environ:
+        name += ":" + os.environ["LOCAL_RANK"]
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        reason = str(error).splitlines()[0]
+        raise ValueError(f"device {name!r} cannot be used: {reason}") from error

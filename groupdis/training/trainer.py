@@ -3,8 +3,9 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,13 +13,15 @@ from tqdm import tqdm
 
 from groupdis import ops
 from groupdis.data import Feed, Source
+from groupdis.data.feed import reseed
 from groupdis.models import Model
+from groupdis.nn.optimizer import Optimizer
 from groupdis.training import runs
 from groupdis.training.graph import Graphed
 from groupdis.training.interrupts import deferred_signals
 from groupdis.training.memory import freed_memory_kept
-from groupdis.training.optimizer import Optimizer
-from groupdis.training.settings import Settings
+from groupdis.training.ranks import Ranks
+from groupdis.training.settings import Settings, resolve_device
 
 LOG_EVERY = 50
 
@@ -26,21 +29,29 @@ AnyModel = TypeVar("AnyModel", bound=Model)
 
 
 class Trainer(Generic[AnyModel]):
-    """Trains `model` on `source`. The model is moved to the settings' device."""
+    """Trains `model` on `source`. The model is moved to the settings' device.
+
+    Under torchrun each rank builds its share of every batch, and only the first one writes.
+    """
 
     def __init__(self, model: AnyModel, source: Source, settings: Settings) -> None:
         model.check_source(source)
         self.source, self.settings = source, settings
-        self.device = settings.resolve_device()
+        self.device = resolve_device(settings.device)
         self.dtype = settings.resolve_dtype(self.device)
         self.model = model.to(self.device, torch.float32)
-        self.optimizer = Optimizer(model, settings)
-        self.feed = Feed(source, self.device, self.dtype, settings.seed, settings.overlap)
+        self.optimizer = Optimizer(model, settings.betas, settings.weight_decay)
+        self.ranks = ranks = Ranks()
+        shared, share = source.shared_by(ranks.count), (ranks.rank, ranks.count)
+        self.feed = Feed(
+            shared, self.device, self.dtype, settings.seed, settings.overlap, share=share
+        )
         self.steps_done = 0
+        self.notes: dict[str, Any] = {}  # saved with the run's config, for whoever started it
         # One row per LOG_EVERY steps: the step, then each loss's mean since the row before.
         self.history: list[list[float]] = []
         self._loss_sums = torch.zeros(len(model.loss_weights), device=self.device)
-        self._random_state: dict[str, Tensor] = {}
+        self._finished = False
 
     @contextmanager
     def running(self) -> Iterator[Callable[[], None]]:
@@ -48,22 +59,16 @@ class Trainer(Generic[AnyModel]):
 
         In bf16 the model's weights are 16-bit copies until the block ends.
         """
-        on_gpu = self.device.type == "cuda"
         with ExitStack() as stack:
+            stack.enter_context(self._environment())
             stack.enter_context(torch.enable_grad())
-            stack.enter_context(ops.backend(self.settings.backend))
+            self.ranks.copy_leader(self._live_state().values())
             stack.enter_context(self.optimizer.working_copies(self.dtype))
-            stack.enter_context(self._own_random_numbers())
-            if on_gpu:
-                stack.enter_context(torch.cuda.device(self.device))
-                cudnn = torch.backends.cudnn  # a seed must give the same bits again
-                stack.callback(setattr, cudnn, "deterministic", cudnn.deterministic)
-                cudnn.deterministic = True
-            else:
-                stack.enter_context(freed_memory_kept())
+            self.model.whole_batch = self.ranks.whole_batch  # type: ignore[method-assign]
+            stack.callback(delattr, self.model, "whole_batch")
             self.model.train()
             stack.callback(self.model.eval)
-            graphed = on_gpu and self.settings.graph
+            graphed = self.device.type == "cuda" and self.settings.graph and self.ranks.count == 1
             update = Graphed(self._update, self.device) if graphed else self._update
 
             ended: list[bool] = []
@@ -75,39 +80,74 @@ class Trainer(Generic[AnyModel]):
                 self.feed.load(self.steps_done)
                 self.optimizer.rate.fill_(self.settings.rate_at(self.steps_done))
                 self.model.set_progress(self.steps_done / self.settings.steps)
+                # Noise depends on the step alone, so a checkpoint needs no generator's state.
+                reseed(self.device, self.settings.seed, 2, self.steps_done, self.ranks.rank)
                 update()
                 self.steps_done += 1
+                self._finished = False
 
             yield step
 
     def fit(
-        self, out: Path | str | None = None, resume: bool = False, progress: bool = True
+        self,
+        out: Path | str | None = None,
+        resume: bool = False,
+        progress: bool = True,
+        on_log: Callable[[int, dict[str, float]], None] | None = None,
     ) -> AnyModel:
-        """Train up to the settings' steps and return the model, in eval mode.
+        """Train up to the settings' steps, let the model finish, and return it in eval mode.
 
         With `out`, the run is saved there periodically, at the end, and on Ctrl-C or SIGTERM.
+        `on_log` is given the step and the mean losses every 50 steps, on the first rank.
         """
         run = None if out is None else Path(out)
         if run:
             self._open(run, resume)
         elif resume:
             raise ValueError("resume needs the folder of the run")
-        total, saved_at = self.settings.steps, time.monotonic()
+        run, progress = run if self.ranks.leads else None, progress and self.ranks.leads
+        total, saved_at, stop = self.settings.steps, time.monotonic(), False
         bar = tqdm(
             total=total, initial=self.steps_done, unit="step", mininterval=0.5, disable=not progress
         )
         with deferred_signals() as signals, bar, self.running() as step:
-            while self.steps_done < total and not signals:
+            while self.steps_done < total and not stop:
                 step()
                 bar.update()
                 if self.steps_done % LOG_EVERY == 0 or self.steps_done == total:
-                    bar.set_postfix(reconstruction=self._log()["reconstruction"], refresh=False)
+                    losses, stop = self._log(bool(signals))
+                    bar.set_postfix(reconstruction=losses["reconstruction"], refresh=False)
+                    if on_log and self.ranks.leads:
+                        on_log(self.steps_done, losses)
                     if run and time.monotonic() - saved_at > self.settings.checkpoint_seconds:
                         self._save(run)
                         saved_at = time.monotonic()
+                # Several ranks must stop at the same step, and agree on it only when they log.
+                stop = stop or (bool(signals) and self.ranks.count == 1)
+            if run and not self._finished:
+                self._save(run)
+            if stop and not signals:
+                raise KeyboardInterrupt("another rank was told to stop")
+        if self.steps_done == total and not self._finished:
+            with self._environment():
+                if self.ranks.leads:
+                    reseed(self.device, self.settings.seed, 3)
+                    self.model.finish(self.source, progress)
+                self.ranks.copy_leader(self._weights().values())
+            self._finished = True
             if run:
                 self._save(run)
         return self.model
+
+    def describe(self) -> str:
+        native = ops.has_kernels(self.device) and self.settings.backend == "native"
+        ranks = f" on each of {self.ranks.count} ranks" * (self.ranks.count > 1)
+        return (
+            f"Training a {type(self.model).__name__} for {self.settings.steps:,} steps of "
+            f"{self.feed.source.batch_size // self.ranks.count} images{ranks}, on {self.device} in "
+            f"{str(self.dtype).removeprefix('torch.')} with "
+            f"{'native kernels' if native else 'plain PyTorch'}"
+        )
 
     def losses(self) -> dict[str, list[float]]:
         """Return the history by column."""
@@ -119,19 +159,23 @@ class Trainer(Generic[AnyModel]):
         for phase in self.model.phases():
             terms = phase(self.feed.batch)
             self.model.total(terms).backward()
+            if self.ranks.count > 1:
+                self.ranks.average_(self.optimizer.gradients())
             self.optimizer.step()
             losses |= terms
         with torch.no_grad():
             self._loss_sums += torch.stack([losses[name] for name in self.model.loss_weights])
 
-    def _log(self) -> dict[str, float]:
-        """The only place where the host waits for the device."""
+    def _log(self, stop: bool) -> tuple[dict[str, float], bool]:
+        """Return the mean losses, and whether any rank is to stop. Only here does the host wait."""
+        stopping = self._loss_sums.new_full((), stop)
+        self.ranks.average_([self._loss_sums, stopping])
         since = self.steps_done - (self.history[-1][0] if self.history else 0)
         means = dict(zip(self.model.loss_weights, (self._loss_sums / since).tolist(), strict=True))
         self._require_finite(dict(zip(means, self._loss_sums, strict=True)), "loss")
         self._loss_sums.zero_()
         self.history.append([self.steps_done, *means.values()])
-        return means
+        return means, bool(stopping)
 
     def _require_finite(self, tensors: dict[str, Tensor], kind: str) -> None:
         for name, tensor in tensors.items():
@@ -141,25 +185,21 @@ class Trainer(Generic[AnyModel]):
                     f"{self.steps_done}. Any earlier checkpoint is kept; try a lower learning rate."
                 )
 
-    def _generators(self) -> dict[str, torch.Generator]:
-        generators = {"cpu": torch.default_generator}
-        if self.device.type == "cuda":
-            generators["cuda"] = torch.cuda.default_generators[self.device.index]
-        return generators
-
     @contextmanager
-    def _own_random_numbers(self) -> Iterator[None]:
-        """Noise comes from torch's generators, in a state that is the run's own."""
-        with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
-            for name, generator in self._generators().items():
-                if name in self._random_state:
-                    generator.set_state(self._random_state[name])
-                else:
-                    generator.manual_seed(self.settings.seed + self.steps_done)
-            try:
-                yield
-            finally:
-                self._random_state = {n: g.get_state() for n, g in self._generators().items()}
+    def _environment(self) -> Iterator[None]:
+        """Set the process up for training, and leave it, and its generators, as they were."""
+        on_gpu = self.device.type == "cuda"
+        with ExitStack() as stack:
+            stack.enter_context(ops.backend(self.settings.backend))
+            stack.enter_context(torch.random.fork_rng([self.device] if on_gpu else []))
+            if on_gpu:
+                stack.enter_context(torch.cuda.device(self.device))
+                cudnn = torch.backends.cudnn  # a seed must give the same bits again
+                stack.callback(setattr, cudnn, "deterministic", cudnn.deterministic)
+                cudnn.deterministic = True
+            else:
+                stack.enter_context(freed_memory_kept())
+            yield
 
     def _weights(self) -> dict[str, Tensor]:
         return self.model.state_dict() | self.optimizer.masters
@@ -173,20 +213,33 @@ class Trainer(Generic[AnyModel]):
         state = self._live_state()
         state["steps_done"] = torch.tensor(self.steps_done)
         state["history"] = torch.tensor(self.history, dtype=torch.float64)
-        state |= {f"random/{name}": g.get_state() for name, g in self._generators().items()}
+        state["finished"] = torch.tensor(self._finished)
         # The state has its own copy of the weights, so that no crash can leave the two out of step.
-        runs.write_tensors(run / runs.STATE, state)
-        runs.write_tensors(run / runs.WEIGHTS, self._weights())
+        # It comes first, and says that the run is finished only once all else is written.
+        if not self._finished:
+            runs.write_tensors(run / runs.STATE, state)
         runs.write_losses(run, self.losses())
+        runs.write_tensors(run / runs.WEIGHTS, self._weights())
+        if self._finished:
+            runs.write_tensors(run / runs.STATE, state)
 
     def _open(self, run: Path, resume: bool) -> None:
-        state = runs.begin(run, self.model, self.source.fingerprint(), self.settings, resume)
-        if state is None:
-            return
-        for name, tensor in self._live_state().items():
-            tensor.copy_(state[name])
-        self.steps_done = int(state["steps_done"])
-        self.history = [[int(step), *means] for step, *means in state["history"].tolist()]
-        self._random_state = {
-            name: state[key] for name in self._generators() if (key := f"random/{name}") in state
-        }
+        def begin() -> tuple[int, bool, list[list[float]]] | None:
+            config = {
+                "model": type(self.model).__name__,
+                "arguments": self.model.arguments,
+                "batch_size": self.source.batch_size,
+                "data": self.source.fingerprint(),
+                "settings": asdict(self.settings),
+                "notes": self.notes,
+            }
+            if (state := runs.begin(run, config, resume)) is None:
+                return None
+            for name, tensor in self._live_state().items():
+                tensor.copy_(state[name])
+            history = [[int(step), *means] for step, *means in state["history"].tolist()]
+            return int(state["steps_done"]), bool(state["finished"]), history
+
+        if saved := self.ranks.from_leader(begin):
+            self.steps_done, finished, self.history = saved
+            self._finished = finished and self.steps_done == self.settings.steps

@@ -1,0 +1,3 @@
+from groupdis.cli import main
+
+main(prog_name="groupdis")

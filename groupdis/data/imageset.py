@@ -1,0 +1,145 @@
+"""A set of prepared images with their groups and factors, and its split for validation."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from math import prod
+
+import torch
+from torch import Tensor
+
+from groupdis.data.pixels import Shape
+
+_RUN_VALUES = 1 << 22
+_GROUPS_TO_SPLIT, _MOST_HELD_OUT = 20, 10_000
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ImageSet:
+    """`load_images` makes one. A subset shares the pixels, which may be a read-only mapped file."""
+
+    stored: Tensor  # uint8 (M, C, H, W)
+    rows: Tensor  # which of those are in the set
+    groups: Tensor | None = None  # positions in `group_names`, and -1 for an image without a group
+    factors: dict[str, Tensor] = field(default_factory=dict)
+    group_names: Sequence[str] = ()
+    stored_paths: Sequence[str] | None = None
+    origin: str = "the data"  # for messages
+    group_title: str = "group"  # what a group is, for reports
+    shared: Sequence[str] | None = None  # the factors that belong in the group code, if known
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @property
+    def shape(self) -> Shape:
+        _, channels, height, width = self.stored.shape
+        return channels, height, width
+
+    @property
+    def paths(self) -> list[str]:
+        """Each image's path, or its position where it came from an array."""
+        rows, paths = self.rows.tolist(), self.stored_paths
+        return [str(row) if paths is None else paths[row] for row in rows]
+
+    @property
+    def group_labels(self) -> list[str] | None:
+        """Each image's group by name, or "" if it has none."""
+        if self.groups is None:
+            return None
+        names = [*self.group_names, ""]
+        return [names[number] for number in self.groups.tolist()]
+
+    def describe(self, briefly: bool = False) -> str:
+        text = f"{len(self):,} images"
+        if self.groups is not None:
+            text += f" in {len(self.groups[self.groups >= 0].unique()):,} groups"
+        channels, height, width = self.shape
+        kind = "grey" if channels == 1 else "colour"
+        return text if briefly else f"{text}, as {kind} of height {height} and width {width}"
+
+    def images(self, which: Tensor | slice = slice(None)) -> Tensor:
+        """Return a uint8 copy of some or all images."""
+        return self.stored.index_select(0, self.rows[which])
+
+    def slices(self) -> Iterator[slice]:
+        """Cover the set in runs that take a bounded amount of memory."""
+        size = max(1, _RUN_VALUES // prod(self.shape))
+        return (slice(start, start + size) for start in range(0, len(self), size))
+
+    def subset(self, which: Tensor | slice) -> "ImageSet":
+        return replace(
+            self,
+            rows=self.rows[which],
+            groups=None if self.groups is None else self.groups[which],
+            factors={name: values[which] for name, values in self.factors.items()},
+        )
+
+    def sample(self, count: int) -> "ImageSet":
+        """Return at most `count` images, always the same. Small groups stay whole."""
+        return (
+            self if len(self) <= count else self.subset(sample_rows(len(self), self.groups, count))
+        )
+
+    def split(self) -> tuple["ImageSet", "ImageSet"]:
+        """Return the training and the validation images. See `held_out`."""
+        held = held_out(len(self), self.groups)
+        return self.subset(~held), self.subset(held)
+
+    def require_groups(self) -> Tensor:
+        if self.groups is None:
+            raise ValueError(
+                f"{self.origin} has no groups: a folder needs a subfolder for each, a CSV file a "
+                "'group' column, and an .npz file a 'groups' array"
+            )
+        if len(loose := self.subset(self.groups < 0)):
+            raise ValueError(
+                f"in {self.origin}, {loose.paths[0]} is in no group ({len(loose):,} such in all)"
+            )
+        return self.groups
+
+
+def _shuffled(count: int) -> Tensor:
+    return torch.randperm(count, generator=torch.Generator().manual_seed(0))
+
+
+def ranks_in_group(groups: Tensor) -> tuple[Tensor, Tensor]:
+    """Return each row's place in a fixed shuffle of its group, and its group's size."""
+    _, ids, sizes = groups.unique(return_inverse=True, return_counts=True)
+    order = _shuffled(len(ids))
+    order = order[ids[order].argsort(stable=True)]
+    return order.argsort() - (sizes.cumsum(0) - sizes)[ids], sizes[ids]
+
+
+def fellows(groups: Tensor) -> Tensor:
+    """Return for each row another of its group, always the same; itself if it is alone."""
+    ranks, sizes = ranks_in_group(groups)
+    starts = torch.searchsorted(groups.sort().values, groups.contiguous())
+    return (starts + ranks).argsort()[starts + (ranks + 1) % sizes]
+
+
+def sample_rows(total: int, groups: Tensor | None, count: int) -> Tensor:
+    """Choose up to `count` rows, in pieces of groups, so that members keep their fellows."""
+    if groups is None:
+        return _shuffled(total)[:count].sort().values
+    ids = groups.unique(return_inverse=True)[1]
+    pieces = (ids * total + ranks_in_group(ids)[0] // 16).unique(return_inverse=True)[1]
+    return _shuffled(int(pieces.max()) + 1)[pieces].argsort(stable=True)[:count].sort().values
+
+
+def held_out(total: int, groups: Tensor | None) -> Tensor:
+    """Mark about a tenth of the rows, and up to about 10,000, for validation.
+
+    With 20 or more groups of several members, these are whole groups, at least four. Otherwise they
+    are images from each group that can spare some. The choice does not depend on any seed.
+    """
+    share = min(0.1, _MOST_HELD_OUT / max(total, 1))
+    groups = torch.zeros(total, dtype=torch.long) if groups is None else groups
+    ranks, sizes = ranks_in_group(groups)
+    ids = groups[sizes > 1].unique()
+    if len(ids) < _GROUPS_TO_SPLIT:
+        return ranks < (sizes * share).ceil().minimum(sizes - 2)
+    # A group that is much of the data stays in training.
+    order = _shuffled(len(ids))
+    large = torch.isin(ids[order], groups[sizes > total / 5].unique())
+    chosen = ids[order[large.byte().argsort(stable=True)]][: max(4, round(share * len(ids)))]
+    return torch.isin(groups, chosen)

@@ -1,0 +1,68 @@
+"""From the probes' readings to a plain verdict on the leak in each direction."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+TOLERANCE = 0.05  # of what the right code gives away beyond chance
+OTHER = {"instance": "group", "group": "instance"}
+
+
+class Reading(NamedTuple):
+    """What the probes read of one factor from each code."""
+
+    factor: str
+    home: str  # the code that should hold it
+    measure: str  # "accuracy" or "R²"
+    chance: float
+    samples: int  # independent test cases
+    scores: dict[str, dict[str, float]]  # by code, then by probe
+
+    def best(self, code: str) -> float:
+        return max(self.scores[code].values())
+
+    @property
+    def margin(self) -> float:
+        """How far above chance luck can lift a probe: about three standard errors."""
+        if self.measure == "accuracy":
+            return (3 * (self.chance * (1 - self.chance) * self.samples) ** 0.5 + 1) / self.samples
+        return 10 / self.samples
+
+    @property
+    def limit(self) -> float:
+        """The score from the wrong code above which it leaks."""
+        return self.chance + max(TOLERANCE * (self.best(self.home) - self.chance), self.margin)
+
+
+class Verdict(NamedTuple):
+    result: str  # "pass", "fail" or "not measured"
+    reason: str
+
+
+def verdict(home: str, readings: Sequence[Reading], faults: Sequence[str]) -> Verdict:
+    """Say whether what belongs in the code `home` is kept out of the other one.
+
+    `faults` are reasons why a code is empty. An empty code leaks nothing, which proves nothing.
+    """
+    if faults:
+        return Verdict("fail", " ".join(faults))
+    other, tested = OTHER[home], [reading for reading in readings if reading.home == home]
+
+    def told(readings: Sequence[Reading]) -> str:
+        return "; ".join(
+            f"“{r.factor}” at {r.measure} {r.best(other):.3f} (chance {r.chance:.3f}, limit "
+            f"{r.limit:.3f}, {home} code {r.best(home):.3f})"
+            for r in readings
+        )
+
+    if leaks := [reading for reading in tested if reading.best(other) > reading.limit]:
+        return Verdict("fail", f"The {other} code leaks {told(leaks)}.")
+    if kept := [reading for reading in tested if reading.best(home) > reading.limit]:
+        return Verdict("pass", f"No leak was found. The {other} code gives {told(kept)}.")
+    if tested:
+        names = ", ".join(f"“{reading.factor}”" for reading in tested)
+        return Verdict("not measured", f"Neither code gives {names} away beyond luck.")
+    needed = {
+        "instance": "a known factor that varies within groups, such as a further CSV column",
+        "group": "group ids, or a known factor that a group's members share",
+    }
+    return Verdict("not measured", f"This needs {needed[home]}, and enough images to test on.")

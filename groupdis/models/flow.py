@@ -1,0 +1,107 @@
+"""Takes out of the instance code what an adversary leaves of the group, and loses nothing.
+
+It learns an invertible map of the instance code, steered by the group code, whose result is
+N(0, I) in every group. A code that has one distribution in all groups says nothing of them.
+"""
+
+import torch
+from torch import Tensor, nn
+from tqdm import tqdm
+
+from groupdis.nn import MLP, Network
+from groupdis.nn.optimizer import descend
+
+_COUPLINGS, _BATCH = 8, 512
+COST, RATE, UNTIL = 1.0, 4e-3, 0.6
+
+
+class Flow(nn.Module):
+    """Affine couplings (Dinh et al. 2017). Only `fit` trains them, and it sets `fitted`."""
+
+    fitted: Tensor
+    mean: Tensor
+    std: Tensor
+    moved: Tensor
+
+    def __init__(self, instance_dims: int, group_dims: int, network: Network) -> None:
+        super().__init__()
+        self.dims, self.network = (instance_dims, group_dims), network
+        self.couplings = self._identity().requires_grad_(False)
+        self.register_buffer("fitted", torch.tensor(False))
+        self.register_buffer("mean", torch.zeros(sum(self.dims)))
+        self.register_buffer("std", torch.ones(sum(self.dims)))
+        # By coupling, the dimensions that it moves. It is steered by the rest.
+        self.register_buffer("moved", torch.zeros(_COUPLINGS, instance_dims))
+
+    def forward(self, latent: Tensor) -> Tensor:
+        """From the encoder's [instance, group] to the codes that users see."""
+        instance, steering = ((latent - self.mean) / self.std).split(self.dims, dim=1)
+        return torch.cat([self._mapped(instance, steering)[0], latent[:, self.dims[0] :]], dim=1)
+
+    def inverse(self, codes: Tensor) -> Tensor:
+        instance, group = codes.split(self.dims, dim=1)
+        (mean, group_mean), (std, group_std) = self.mean.split(self.dims), self.std.split(self.dims)
+        steering = (group - group_mean) / group_std
+        for number in reversed(range(_COUPLINGS)):
+            shift, log_scale = self._move(number, instance, steering)
+            instance = (instance - shift) * (-log_scale).exp()
+        return torch.cat([instance * std + mean, group], dim=1)
+
+    @torch.no_grad()
+    def fit(self, latent: Tensor, precision: Tensor, steps: int, progress: bool) -> None:
+        """Each row of `latent` is an image's instance code beside a fellow's group code.
+
+        `precision` is each instance dimension's signal over its noise.
+        """
+        std, mean = torch.std_mean(latent, dim=0)
+        self.mean.copy_(mean)
+        self.std.copy_(std.where(std > 0, 1))
+        used = (std[: self.dims[0]] > 0).float()
+        ranks = torch.rand(_COUPLINGS // 2, self.dims[0]).to(used).add(1 - used).argsort().argsort()
+        first = (ranks < used.sum() / 2) * used
+        self.moved.copy_(torch.stack([first, used - first], dim=1).flatten(0, 1))
+        self.couplings.load_state_dict(self._identity().state_dict())
+        latent, weights = (latent - self.mean) / self.std, precision / precision[used > 0].mean()
+        done = 0
+
+        def loss() -> Tensor:
+            rows = torch.randint(len(latent), (_BATCH,), device=latent.device)
+            instance, steering = latent[rows].split(self.dims, dim=1)
+            mapped, log_volume = self._mapped(instance, steering)
+            # Many maps give N(0, I). Starting with the one that moves codes least keeps each
+            # dimension's meaning from one group to the next.
+            cost = (
+                COST * max(0, 1 - done / (UNTIL * steps)) * weights * (mapped - instance).square()
+            )
+            return (mapped.square() / 2 - log_volume + cost).sum() / _BATCH
+
+        self.couplings.requires_grad_(True)
+        try:
+            made = descend(self, loss, steps, RATE, 0.01)
+            for _ in tqdm(made, "evening out", steps, unit="step", disable=not progress):
+                done += 1
+        finally:
+            self.couplings.requires_grad_(False)
+        if not all(weight.isfinite().all() for weight in self.parameters()):
+            raise FloatingPointError("the instance code's flow diverged; try another seed")
+        self.fitted.fill_(True)
+
+    def _identity(self) -> nn.ModuleList:
+        made = [MLP(sum(self.dims), 2 * self.dims[0], self.network) for _ in range(_COUPLINGS)]
+        for coupling in made:
+            for tensor in coupling[-1].parameters():
+                nn.init.zeros_(tensor)
+        return nn.ModuleList(made)
+
+    def _move(self, number: int, instance: Tensor, steering: Tensor) -> tuple[Tensor, Tensor]:
+        moved = self.moved[number]
+        out = self.couplings[number](torch.cat([instance * (1 - moved), steering], dim=1))
+        shift, log_scale = out.to(instance.dtype).chunk(2, dim=1)
+        return shift * moved, log_scale.tanh() * moved
+
+    def _mapped(self, instance: Tensor, steering: Tensor) -> tuple[Tensor, Tensor]:
+        log_volume = torch.zeros_like(instance)
+        for number in range(_COUPLINGS):
+            shift, log_scale = self._move(number, instance, steering)
+            instance, log_volume = instance * log_scale.exp() + shift, log_volume + log_scale
+        return instance, log_volume

@@ -1,0 +1,74 @@
+"""What all models with an instance code and a group code share."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from groupdis.data import Source
+from groupdis.data.groups import GroupSource
+from groupdis.models.base import Model, as_network, check_codes
+from groupdis.nn import Decoder, Encoder, Network
+
+
+class Codes(NamedTuple):
+    instance: Tensor
+    group: Tensor
+
+
+class GroupModel(Model):
+    """The encoder gives `outputs` values per dimension of [instance, group], the means first."""
+
+    def __init__(
+        self,
+        image_shape: Sequence[int],
+        instance_dims: int,
+        group_dims: int,
+        network: Network | dict,
+        likelihood: str,
+        outputs: int = 2,
+        **arguments: Any,
+    ) -> None:
+        if min(instance_dims, group_dims) < 1:
+            raise ValueError(f"each code needs a dimension, got {instance_dims} and {group_dims}")
+        sizes = {"instance_dims": instance_dims, "group_dims": group_dims}
+        super().__init__(image_shape, likelihood, **sizes, network=network, **arguments)
+        self.dims = instance_dims, group_dims
+        self.code_dims = dict(zip(Codes._fields, self.dims, strict=True))
+        self.encoder = Encoder(self.image_shape, outputs * sum(self.dims), as_network(network))
+        self.decoder = Decoder(sum(self.dims), self.image_shape, as_network(network))
+
+    def encode(self, images: Tensor) -> Codes:
+        """Return the posterior means of images (N, C, H, W), uint8 or in [0, 1], each alone."""
+        return Codes(*self._encoded(images).split_with_sizes(self.dims, dim=1))
+
+    def encode_group(self, images: Tensor) -> Tensor:
+        """Return one group code (1, group_dims) from several members of a group."""
+        if not len(images):
+            raise ValueError("encode_group needs at least one image")
+        return self._pooled(images)
+
+    def decode(self, instance: Tensor, group: Tensor) -> Tensor:
+        """Return images in [0, 1]. A single row of either code is paired with all of the other."""
+        check_codes("instance", instance, self.dims[0])
+        check_codes("group", group, self.dims[1])
+        if instance.shape[0] != group.shape[0]:
+            if 1 not in (len(instance), len(group)):
+                raise ValueError(f"got {len(instance)} instance codes but {len(group)} group codes")
+            count = len(instance) if len(group) == 1 else len(group)
+            instance, group = instance.expand(count, -1), group.expand(count, -1)
+        return self._decoded(torch.cat([instance, group], dim=1))
+
+    def sample_prior(self, count: int) -> Codes:
+        return Codes(*(torch.randn(count, size, device=self.device) for size in self.dims))
+
+    def check_source(self, source: Source) -> None:
+        super().check_source(source)
+        if not isinstance(source, GroupSource):
+            raise TypeError(
+                f"{type(self).__name__} needs grouped images, got {type(source).__name__}"
+            )
+
+    def _pooled(self, images: Tensor) -> Tensor:
+        return self.encode(images).group.mean(0, keepdim=True)
