@@ -38,7 +38,7 @@ def test_inference(call: str, name: str, count: int, race: Callable, row: Callab
 
     def encode(images: Tensor) -> Tensor:
         x = images / 255
-        return head((convs(x).permute(0, 2, 3, 1) if convs else x).flatten(1))[:, :30]
+        return head((convs(x).permute(0, 2, 3, 1) if convs else x).flatten(1))[:, : sum(model.dims)]
 
     def decode(z: Tensor) -> Tensor:
         x = tail(z)

@@ -1,6 +1,6 @@
 """The thesis's experiments: its questions Q1 to Q4, those it leaves open, and other methods.
 
-Every model makes the same number of steps, by default 3,000. With --resume, finished ones are reused.
+Every model makes the same number of steps, by default 3,000. --resume reuses finished ones.
 """
 
 import time

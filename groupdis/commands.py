@@ -117,7 +117,8 @@ class Job:
         """Train, and say whether this process should go on to report."""
         trainer.notes["flags"] = self.flags | {"steps": trainer.settings.steps}
         say(f"{trainer.describe()}, into {self.out}.")
-        start, writers = time.perf_counter(), []
+        start = time.perf_counter()
+        writers: list[Any] = []
         with ExitStack() as stack:
 
             def log(step: int, losses: dict[str, float]) -> None:
@@ -199,11 +200,10 @@ def mnist_options(command: Callable[..., None]) -> Callable[..., None]:
 def digits(data: Path | None, download: bool) -> "tuple[Digits, Digits]":
     train, test = groupdis.data.load_mnist(data, download)
     counts = f"{len(train.images):,} training and {len(test.images):,} test digits"
-    say(
-        f"Using MNIST from {data}: {counts}."
-        if data
-        else f"Using the sample of MNIST shipped with groupdis: {counts}. --data DIR uses all of it."
-    )
+    if data:
+        say(f"Using MNIST from {data}: {counts}.")
+    else:
+        say(f"Using the sample of MNIST that groupdis ships: {counts}. --data DIR uses all of it.")
     return train, test
 
 
@@ -213,9 +213,8 @@ def table(title: str, rows: dict[str, dict[str, float]]) -> None:
         say(f"\n| {title} | {' | '.join(columns)} |\n{'|---' * (1 + len(columns))}|")
     for name, cells in rows.items():
         if cells:
-            say(
-                f"| {name} | {' | '.join(f'{cells[c]:.4g}' if c in cells else '' for c in columns)} |"
-            )
+            shown = (f"{cells[column]:.4g}" if column in cells else "" for column in columns)
+            say(f"| {name} | {' | '.join(shown)} |")
 
 
 def report(folder: Path, evaluation: "Evaluation", model: Any, images: "ImageSet") -> None:

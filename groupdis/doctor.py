@@ -65,7 +65,7 @@ def _cases(device: torch.device) -> dict[str, tuple[Callable[..., Any], list[tup
         },
         "discriminator_loss": (ops.discriminator_loss, [(37, 1)] * 2),
         "generator_loss": (ops.generator_loss, [(37, 1)]),
-        "bias_activation": (lambda *a: ops.bias_activation(*a, "silu"), [rows, (19,)]),
+        "bias_activation": (lambda x, b: ops.bias_activation(x, b, "silu"), [rows, (19,)]),
         "linear": (ops.linear, [rows, (5, 19), (5,)]),
         "halving_conv": (ops.halving_conv, [(2, 3, 9, 8), (5, 3, 4, 4), (5,)]),
         "doubling_conv": (ops.doubling_conv, [(2, 5, 4, 3), (5, 3, 4, 4), (3,)]),

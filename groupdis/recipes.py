@@ -138,7 +138,8 @@ def vae(
         if augmented
         else PlainImages(images, 2 * batch_size)
     )
-    build = partial(VAE, **{"network": _fitted(NETWORK, source)} | (model or {}))
+    arguments: dict[str, Any] = {"network": _fitted(NETWORK, source)} | (model or {})
+    build = partial(VAE, **arguments)
     return _trainer(build, source, _settings(_VAE_SETTINGS, source, 2, settings))
 
 

@@ -57,7 +57,7 @@ def test_a_batch_holds_distinct_groups_of_distinct_members(sizes, members):
     source = data.GroupedImages(numbered(len(ids)), ids, 4, members)
     batch = data.Feed(source).load(3)
     rows = (batch.images[:, 0, 0, 0] * 255).round().long()
-    assert len(ids[rows].unique()) == batch.num_groups == min(4, len(sizes) + 1)
+    assert len(ids[rows].unique()) == batch.num_groups == source.groups_per_batch >= 2
     for group in range(batch.num_groups):
         chosen = rows[batch.groups == group]
         assert len(ids[chosen].unique()) == 1
@@ -107,7 +107,7 @@ def test_recorded_triples_stay_together():
         (lambda: data.PlainImages(IMAGES / 255), "uint8 tensor, got torch.float32"),
         (lambda: data.PlainImages(IMAGES[:, 0]), r"shape \(N, C, H, W\)"),
         (lambda: data.GroupedImages(IMAGES, torch.zeros(256).long()), "one group"),
-        (lambda: data.GroupedImages(IMAGES, torch.arange(256)), "every group has one image"),
+        (lambda: data.GroupedImages(IMAGES, torch.arange(256)), "every group in the data has one image"),
         (lambda: data.GroupedImages(IMAGES, torch.arange(9)), "one integer per image"),
         (
             lambda: data.AugmentedImages(IMAGES, ["left"]),

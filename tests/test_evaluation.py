@@ -2,8 +2,10 @@ import math
 
 import pytest
 import torch
+import torch.nn.functional as F
 
-from groupdis.evaluation import probes
+from groupdis.data import Affine
+from groupdis.evaluation import dci, digits, metrics, mig, probes, score_codes, write_report
 from groupdis.evaluation.context import turn_per_step
 from groupdis.evaluation.pictures import psnr
 
@@ -23,9 +25,79 @@ def test_a_tiny_nonlinear_leak_is_found_beside_a_constant_dimension():
 
 def test_unrelated_codes_score_chance():
     codes, classes = torch.randn(2000, 4), torch.randint(4, (2000,))
-    assert probes.strongest_probe(*split(codes, classes)) == pytest.approx(0.25, abs=0.06)
-    assert probes.strongest_probe(*split(codes, torch.rand(2000, 2))) == pytest.approx(0, abs=0.03)
-    assert probes.chance(probes.Labelled(codes, torch.tensor([3, 3, 3, 1]))) == 0.75
+    for probe in probes.PROBES.values():
+        assert probe(*split(codes, classes)) == pytest.approx(0.25, abs=0.06)
+        assert probe(*split(codes, torch.rand(2000, 2))) < 0.02
+    assert probes.chance(torch.tensor([3, 3, 3, 1])) == 0.75
+
+
+GROUPS = torch.arange(1200) % 6
+SHAPES = torch.randint(4, (1200,), generator=torch.Generator().manual_seed(0))
+
+
+def codes_of(*factors):
+    return torch.cat([F.one_hot(f) + 0.05 * torch.randn(1200, 1 + f.max()) for f in factors], 1)
+
+
+@pytest.mark.parametrize(
+    ("instance", "group", "factors", "expected"),
+    [
+        ([SHAPES], [GROUPS], True, ["pass", "pass"]),
+        ([SHAPES, GROUPS], [GROUPS], True, ["fail", "pass"]),
+        ([SHAPES], [GROUPS, SHAPES], True, ["pass", "fail"]),
+        ([SHAPES], [SHAPES * 0], True, ["fail", "fail"]),
+        ([SHAPES], [GROUPS, SHAPES], False, ["pass", "not measured"]),
+    ],
+)
+def test_verdicts(instance, group, factors, expected):
+    known = {"shape": SHAPES} if factors else None
+    found = score_codes(codes_of(*instance), codes_of(*group), groups=GROUPS, factors=known)
+    assert [verdict.result for verdict in found.verdicts.values()] == expected
+    assert 0 <= found.scores["within_group_share_group"] < 1.01
+
+
+def test_a_constant_code_fails_and_nothing_known_is_not_measured():
+    constant = score_codes(torch.zeros(1200, 2), codes_of(GROUPS).numpy(), groups=GROUPS)
+    assert {verdict.result for verdict in constant.verdicts.values()} == {"fail"}
+    unknown = score_codes(codes_of(SHAPES), codes_of(GROUPS))
+    assert {verdict.result for verdict in unknown.verdicts.values()} == {"not measured"}
+
+
+def test_the_factors_themselves_score_1_and_shuffled_ones_0():
+    factors = [torch.randint(5, (4000,)), torch.rand(4000, 1)]
+    spare = [torch.ones(4000, 1), torch.randn(4000, 3)]
+    codes = torch.cat([factors[0][:, None], factors[1], *spare], dim=1)
+    assert mig(codes, factors) > 0.95
+    assert min(dci(codes, factors).values()) > 0.95
+    shuffled = codes[torch.randperm(4000)]
+    assert mig(shuffled, factors) < 0.02
+    assert max(dci(shuffled, factors).values()) < 0.05
+
+
+def test_retrieval_variance_and_prior_distance_by_hand():
+    codes, groups = torch.tensor([[0.0], [2], [3], [9]]), torch.tensor([0, 0, 1, 1])
+    assert metrics.retrieval(codes, groups) == pytest.approx((0.5, (1 + 1 / 2 + 1 / 3 + 1) / 4))
+    assert metrics.within_group_share(codes, groups) == pytest.approx((20 / 2) / 15)
+    samples = torch.randn(5000, 6)
+    assert metrics.prior_distance(torch.randn(5000, 6), samples) < 0.06
+    assert metrics.prior_distance(samples + 2, samples) == pytest.approx(2, rel=0.1)
+
+
+def test_names_in_the_report_stay_text(tmp_path):
+    name = "<script>alert(1)</script>"
+    found = score_codes(codes_of(SHAPES), codes_of(GROUPS), factors={name: SHAPES})
+    page = write_report(tmp_path, found).read_text()
+    assert "&lt;script&gt;" in page
+    assert "<script" not in page
+
+
+def test_slant_and_thickness_follow_the_stroke():
+    bars = torch.zeros(2, 1, 28, 28)
+    bars[0, :, 2:26, 13:15] = bars[1, :, 2:26, 12:16] = 1
+    thin, thick = digits.thickness(bars)
+    assert thick / thin == pytest.approx(2, abs=0.2)
+    leaning = digits.slant(Affine(shear=(20, 0))(bars)).rad2deg().abs()
+    assert leaning.tolist() == pytest.approx([20, 20], abs=1)
 
 
 def test_psnr_comes_from_the_mean_error_of_the_whole_set():

@@ -1,17 +1,21 @@
 """The examples and the docs' code, run as a user runs them."""
 
+import itertools
 import json
 import os
 import re
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+import torch
 from PIL import Image
 
 import groupdis
 from tests.test_data import write_mnist
+from tests.trainers import IMAGES
 
 ROOT = Path(__file__).parents[1]
 
@@ -33,9 +37,9 @@ def test_the_main_job_separates_digit_from_colour(tmp_path):
     assert "sample of MNIST" in result.stdout
     assert "native kernels" in result.stdout
     assert found["digit_from_instance"] > 0.9
-    assert found["color_r2_from_group"] > 0.95
+    assert found["color_from_group"] > 0.95
     assert found["digit_from_group"] < 0.25
-    assert found["color_r2_from_instance"] < 0.1
+    assert found["color_from_instance"] < 0.1
     assert found["swap_psnr"] > max(20, found["psnr"] - 1)
     assert Image.open(tmp_path / "runs/cmnist/swap_grid.png").size == (660, 540)
 
@@ -55,7 +59,9 @@ def test_flags_and_run_folders(tmp_path):
     (tmp_path / "runs/cmnist").mkdir(parents=True)
     assert "into runs/cmnist-2" in example("train_cmnist.py", tmp_path, *flags, 1).stdout
     assert "Reached step 2" in example("train_cmnist.py", tmp_path, *flags, 2, "--resume").stdout
-    assert "Reached step 2" in example("train_cmnist.py", tmp_path, *flags[:-1], "--resume").stdout
+    assert (
+        "Reached step 2" in example("train_cmnist.py", tmp_path, "--no-report", "--resume").stdout
+    )
     refused = example("train_cmnist.py", tmp_path, *flags, 2, "--out", "runs/cmnist-2")
     assert refused.returncode == 1
     assert "already holds a run" in refused.stderr
@@ -64,11 +70,44 @@ def test_flags_and_run_folders(tmp_path):
 
 def test_the_experiments_fill_their_table(tmp_path):
     write_mnist(tmp_path)
-    flags = ["--data", ".", "--steps", 3, "--latents", 3, "--out", "all"]
+    flags = ["--data", ".", "--steps", 3, "--latent", 3, "--out", "all"]
     result = example("context_experiments.py", tmp_path, *flags)
     assert result.returncode == 0, result.stderr[-3000:]
     assert len(json.loads((tmp_path / "all/scores.json").read_text())) >= 7
     assert (tmp_path / "all/orbits-3.png").exists()
+
+
+def test_the_thesis_experiments_answer_their_questions(tmp_path):
+    write_mnist(tmp_path)
+    flags = ["--data", ".", "--steps", 2, "--only", "default", "--only", "mlvae-by-digit"]
+    result = example("thesis_experiments.py", tmp_path, *flags, "--out", "all")
+    assert result.returncode == 0, result.stderr[-3000:]
+    tables = json.loads((tmp_path / "all/scores.json").read_text())
+    assert [len(row) for row in tables["questions"].values()] == [4, 4]
+    assert "swap_shows_digit" in tables["digit"]["mlvae-by-digit"]
+    assert (tmp_path / "all/learning_curves.png").exists()
+
+
+def test_the_faces_example_scores_what_the_names_tell(tmp_path):
+    for person, azimuth in itertools.product(range(5), range(-60, 61, 20)):
+        (tmp_path / f"faces/p{person}").mkdir(parents=True, exist_ok=True)
+        pixels = IMAGES[person, 0] * torch.linspace(-azimuth / 130, azimuth / 130, 28).add(0.5)
+        name = f"faces/p{person}/p_A{azimuth:+04}E+00.png"
+        Image.fromarray(pixels.byte().numpy()).save(tmp_path / name)
+    found = scores(
+        example("train_faces.py", tmp_path, "faces", "--steps", 3), tmp_path / "runs/faces"
+    )
+    assert found["identification_error_by_pixels"] == 0
+    assert found["mean_training_face_PSNR"] > found["relit_PSNR"] - 3
+
+
+@pytest.mark.parametrize(("name", "limit"), [("own_model.py", 200), ("with_lightning.py", 500)])
+def test_in_other_peoples_code(name, limit, tmp_path):
+    if "lightning" in name and not find_spec("lightning"):
+        pytest.skip("needs the lightning extra")
+    result = example(name, tmp_path, "--steps", 150)
+    assert result.returncode == 0, result.stderr[-3000:]
+    assert float(result.stdout.rpartition("step 1")[2].split()[2]) < limit  # untrained: over 540
 
 
 PAGES = [

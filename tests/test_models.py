@@ -5,8 +5,9 @@ import torch
 from torch.distributions import Categorical, Independent, MixtureSameFamily, Normal, Uniform
 from torch.distributions import kl_divergence as kl
 
-from groupdis import VAE, ContextVAE, GroupAAE, data, nn, ops, recipes
+from groupdis import VAE, ContextVAE, GroupAAE, GroupVAE, data, nn, ops, recipes
 from groupdis.models import base
+from groupdis.models.flow import Flow
 from groupdis.models.separation import ActiveDimensions, Pairing
 from tests.trainers import CNN, IMAGES, MLP
 
@@ -18,7 +19,9 @@ def test_any_image_size_trains_encodes_and_decodes(network, shape, monkeypatch):
     images = torch.randint(256, (7, *shape), dtype=torch.uint8)
     unequal = torch.tensor([5, -1, 5, 9, 5, -1, 5])
     model.total(model.phases()[0](data.GroupBatch(images / 255, unequal))).backward()
-    assert all(weight.grad.isfinite().all() for weight in model.parameters())
+    assert all(
+        weight.grad.isfinite().all() for weight in model.parameters() if weight.requires_grad
+    )
     codes = model.encode(images)  # still in training mode: dropout must not act
     pictures = model.decode(*codes)
     assert pictures.shape == images.shape
@@ -108,13 +111,60 @@ def test_priors_have_their_stated_moments():
         assert [samples.var().item(), prior.moments[1].exp().item()] == pytest.approx(
             [variance] * 2, rel=0.03
         )
-    with pytest.raises(ValueError, match="prior has 1 dimensions but the latent has 30"):
+    with pytest.raises(ValueError, match="prior has 1 dimensions but the latent has 32"):
         GroupAAE((1, 28, 28), prior=mixture)
 
 
 def gaussian(head):
     mu, logvar = head.chunk(2, dim=1)
     return Normal(mu, (logvar / 2).exp())
+
+
+# Members (mean, variance) of one group, and by pooling: that group's KL to N(0, 1).
+# KL(N(m, v)) = (m^2 + v - 1 - ln v) / 2.
+ON_PAPER = [
+    ([(1, 2)], {"product": 0.653426, "average": 0.653426, "samples": 0.653426}),
+    # product: N(0.5, 0.75); average: N(1, 2); samples: 0 + 2.450694
+    ([(0, 1), (2, 3)], {"product": 0.143841, "average": 0.653426, "samples": 2.450694}),
+    # product: N(1.625, 0.25); average: N(2, 1.4); samples: 0 + 0.5 + 2 + 0.653426 + 18.153426
+    (
+        [(0, 1), (1, 1), (2, 1), (1, 2), (6, 2)],
+        {"product": 1.638460, "average": 2.031764, "samples": 21.306853},
+    ),
+]
+
+
+@pytest.mark.parametrize("pooling", ["product", "average", "samples"])
+@pytest.mark.parametrize("num_groups", [None, 5])
+def test_group_vae_losses_against_values_on_paper(pooling, num_groups):
+    model = GroupVAE((1, 2, 2), 1, 1, pooling=pooling, beta=3, network=nn.Network())
+    model.decoder.forward = lambda z: torch.zeros(len(z), 1, 2, 2)  # each pixel costs ln 2
+    for cases in [*([case] for case in ON_PAPER), ON_PAPER]:
+        rows = [(i, m, math.log(v)) for i, (members, _) in enumerate(cases) for m, v in members]
+        groups, mu, logvar = map(torch.tensor, zip(*rows, strict=True))
+        # Each instance code is N(2, 1), whose KL is 2.
+        head = torch.stack([2 + 0 * logvar, mu.float(), 0 * logvar, logvar], dim=1)
+        model.encoder.forward = lambda images, head=head: head
+        losses = model.phases()[0](
+            data.GroupBatch(torch.rand(len(rows), 1, 2, 2), groups, num_groups)
+        )
+        expected = 2 + sum(by_pooling[pooling] for _, by_pooling in cases) / len(rows)
+        assert losses["kl"].item() == pytest.approx(expected, abs=1e-5)
+        assert model.total(losses).item() == pytest.approx(4 * math.log(2) + 3 * expected, abs=1e-4)
+
+
+def test_the_flow_takes_the_group_out_of_the_instance_code_and_loses_nothing():
+    groups = torch.randint(2, (4000, 1))
+    instance = torch.randn(4000, 3) * (1 + 2 * groups) + 4 * groups
+    latent = torch.cat([instance, torch.zeros(4000, 1), groups], dim=1)  # one unused dimension
+    flow = Flow(4, 1, nn.Network(hidden=(16,), activation="silu"))
+    flow.fit(latent, torch.ones(4), 300, progress=False)
+    codes = flow(latent)
+    for group in (0, 1):
+        spread, mean = torch.std_mean(codes[groups[:, 0] == group, :4], dim=0)
+        assert mean.tolist() == pytest.approx([0] * 4, abs=0.12)
+        assert spread.tolist() == pytest.approx([1, 1, 1, 0], abs=0.12)
+    torch.testing.assert_close(flow.inverse(codes), latent, atol=1e-4, rtol=0)
 
 
 def test_the_paper_preset_is_the_papers_objective():

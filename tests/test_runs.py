@@ -1,4 +1,5 @@
 import json
+import os
 import signal
 from pathlib import Path
 
@@ -6,6 +7,7 @@ import pytest
 import torch
 
 import groupdis
+from groupdis.evaluation import Evaluation, write_report
 from groupdis.training import runs
 from tests.trainers import IMAGES, KINDS, same_weights, tiny, trained
 
@@ -41,7 +43,10 @@ def test_a_run_of_format_1_still_opens():
             if isinstance(codes, tuple)
             else model.decode(model.transition(codes, 1))
         )
-        assert picture[0, 0, 5].tolist() == pytest.approx(expected, abs=1e-5)
+        latent = torch.cat(codes, 1) if isinstance(codes, tuple) else codes
+        assert [*latent[0].tolist(), *picture[0, 0, 5].tolist()] == pytest.approx(
+            expected, abs=1e-5
+        )
 
 
 @pytest.mark.parametrize("kind", ["default", "thesis", "paper_with_a_function"])
@@ -83,10 +88,11 @@ def test_resuming_takes_more_steps_but_nothing_else(tmp_path):
 
 def test_scores_last_as_long_as_the_weights_they_describe(tmp_path):
     tiny().fit(tmp_path, progress=False)
-    runs.write_scores(tmp_path, {"psnr": 1.0})
+    write_report(tmp_path, Evaluation(scores={"psnr": 1.0}))
     for steps, kept in [(6, True), (7, False)]:
         tiny(steps=steps).fit(tmp_path, resume=True, progress=False)
         assert ("scores" in json.loads((tmp_path / runs.METRICS).read_text())) == kept
+        assert (tmp_path / runs.REPORT).exists() == kept
 
 
 def test_a_nan_loss_stops_the_run_and_keeps_the_last_checkpoint(tmp_path):
@@ -103,7 +109,7 @@ def test_a_full_disk_leaves_the_last_checkpoint(tmp_path, monkeypatch):
     def fail(descriptor):
         raise OSError("No space left on device")
 
-    monkeypatch.setattr(runs.os, "fsync", fail)
+    monkeypatch.setattr(os, "fsync", fail)
     with pytest.raises(OSError, match="No space"):
         runs.write_tensors(tmp_path / runs.WEIGHTS, {"other": torch.ones(1)})
     assert same_weights(trained(), groupdis.load(tmp_path))
@@ -114,6 +120,7 @@ def test_a_full_disk_leaves_the_last_checkpoint(tmp_path, monkeypatch):
     ("name", "change", "message"),
     [
         (runs.WEIGHTS, lambda raw: raw[:-9], "model.safetensors is damaged"),
+        (runs.WEIGHTS, lambda raw: raw[:-1] + bytes([raw[-1] ^ 1]), "checksum is wrong"),
         (runs.CONFIG, lambda raw: raw[:40], "config.json is damaged"),
         (runs.CONFIG, lambda raw: raw.replace(b'"format": 1', b'"format": 2'), "has format 2"),
         (runs.CONFIG, lambda raw: raw.replace(b'"group_dims": 15', b'"group_dims": 9'), "disagree"),

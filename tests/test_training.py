@@ -7,6 +7,7 @@ from torch.utils._pytree import tree_leaves
 
 from groupdis import GroupAAE, Settings, Trainer, ops, reference
 from groupdis.data import ColoredImages, PlainImages
+from groupdis.data.feed import reseed
 from tests.ops.cases import assert_near
 from tests.trainers import IMAGES, KINDS, same_weights, tiny, trained
 
@@ -41,6 +42,7 @@ def test_native_and_plain_training_agree(kind, device):
     start = copy.deepcopy(trainers[0].model.state_dict())
     native, plain = (trainer.fit(progress=False).state_dict() for trainer in trainers)
     assert_near(*(torch.tensor(trainer.history) for trainer in trainers), 1e-4)
+    start = {name: tensor for name, tensor in start.items() if tensor.is_floating_point()}
     moved = sum((plain[name] - start[name]).square().sum() for name in start).sqrt()
     apart = sum((plain[name] - native[name]).square().sum() for name in start).sqrt()
     assert apart < 0.02 * moved
@@ -53,8 +55,8 @@ def test_a_stock_optimiser_in_a_loop_of_ones_own_does_the_same(kind):
     optimizer = torch.optim.AdamW(
         model.parameters(), betas=settings.betas, weight_decay=settings.weight_decay
     )
-    torch.manual_seed(settings.seed)
     for step in range(settings.steps):
+        reseed(trainer.device, settings.seed, 2, step, 0)
         batch = trainer.feed.load(step)
         optimizer.param_groups[0]["lr"] = settings.rate_at(step)
         model.set_progress(step / settings.steps)

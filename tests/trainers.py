@@ -38,12 +38,19 @@ _BUILDERS = {
     "default": _grouped(),
     "thesis": _grouped(preset="thesis"),
     "by_digit_mixture_before": _grouped(
-        LABELS, regularize="before", prior=GaussianMixturePrior(torch.eye(30)[:3])
+        LABELS, regularize="before", prior=GaussianMixturePrior(torch.eye(32)[:3])
     ),
     "deterministic_laplace": _grouped(
         stochastic=False, likelihood="gaussian", prior=torch.distributions.Laplace(0.0, 1.0)
     ),
     "deterministic_thesis_before": _grouped(preset="thesis", stochastic=False, regularize="before"),
+    "plain": _grouped(preset="plain"),
+    **{
+        preset: lambda preset=preset, **s: recipes.grouped(
+            IMAGES, LABELS, preset, {"network": CNN}, **s
+        )
+        for preset in ("mlvae", "gvae", "mean-vae")
+    },
     "context": _context(),
     "paper_with_a_function": _context([PAPER_ACTIONS[0], noisy], "paper"),
     "mixture_vae": lambda **s: recipes.vae(IMAGES, model={"network": CNN, "components": 3}, **s),

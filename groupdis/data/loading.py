@@ -91,15 +91,19 @@ def _open(data: Any) -> tuple[readers.Reader, Cache | None, list[str] | None, An
         return readers.Files(files), Cache(data, files), paths, groups, columns
     if data.suffix.lower() != ".npz":
         raise ValueError(f"{data} is not a folder, a .csv file, an .npz file or an image")
-    with np.lib.npyio.NpzFile(data) as archive:
+    return _open_npz(data)
+
+
+def _open_npz(path: Path) -> tuple[readers.Reader, Cache, list[str] | None, Any, dict]:
+    with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
         if "images" not in archive:
             raise ValueError(f"there is no array 'images', only {archive.files}")
-        reader = readers.Npz(data)
+        reader = readers.Npz(path)
         groups = archive.get("groups")
         others = {name: archive[name] for name in archive if name not in ("images", "groups")}
     columns = {n: a for n, a in others.items() if a.ndim in (1, 2) and len(a) == reader.count}
     named = columns.pop("paths").astype(str).tolist() if "paths" in columns else None
-    return reader, Cache(data, [str(data)]), named, groups, columns
+    return reader, Cache(path, [str(path)]), named, groups, columns
 
 
 def _prepare(
@@ -114,10 +118,11 @@ def _prepare(
         middle = [statistics.median_low(side) for side in zip(*sizes, strict=True)]
         scale = min(1, LONGEST_DEFAULT_SIDE / max(middle))
         sides = sides or [max(1, round(side * scale)) for side in middle]
-    shape = channels or (3 if color else 1), *sides
+    height, width = sides
+    shape = channels or (3 if color else 1), height, width
     stored, color = _store(reader, cache, shape, progress)
     if color and not channels and shape[0] == 1:  # the sample missed it
-        stored = _store(reader, cache, (3, *sides), progress)[0]
+        stored = _store(reader, cache, (3, height, width), progress)[0]
     return stored
 
 

@@ -10,9 +10,8 @@ Shape = tuple[int, int, int]  # channels, height, width
 
 MAX_PIXELS = 80_000_000
 _FORMATS = ("PNG", "JPEG", "PPM", "BMP", "GIF", "TIFF", "WEBP")
-SUFFIXES = frozenset(
-    f".{name}" for name in ["png", "jpg", "jpeg", "jpe", "jfif", "pgm", "ppm", "pbm", "pnm", "bmp", "gif", "tif", "tiff", "webp"]
-)
+SUFFIXES = {".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".pgm", ".ppm", ".pbm", ".pnm", ".bmp"}
+SUFFIXES |= {".gif", ".tif", ".tiff", ".webp"}
 
 
 def open_image(path: Path | str, needed: int) -> Image.Image:

@@ -56,7 +56,8 @@ class Source(ABC):
 
     def __init__(self, images: Images) -> None:
         if isinstance(images, ImageSet):
-            images, self.stored_rows = images.stored, images.rows
+            self.stored_rows = images.rows
+            images = images.stored
         elif not isinstance(images, Tensor) or images.dtype is not torch.uint8:
             given = images.dtype if isinstance(images, Tensor) else type(images).__name__
             raise TypeError(

@@ -53,9 +53,9 @@ class _Task(NamedTuple):
 def score_codes(
     instance: Any,
     group: Any = None,
+    *,
     groups: Any = None,
     factors: Mapping[str, Any] | None = None,
-    *,
     test: Any = None,
     shared: Collection[str] | None = None,
     group_title: str = "group",
@@ -108,8 +108,8 @@ def score_codes(
     probed = [known[reading.factor] for reading in found.readings if reading.factor in known]
     if probed:
         rows = sample_rows(count, None, max(1_000, 20_000 // max(4, len(probed))))
-        joint, values = torch.cat(list(codes.values()), dim=1)[rows], [v[rows] for v in probed]
-        found.scores |= {"mig": metrics.mig(joint, values)} | metrics.dci(joint, values)
+        joint, probed = torch.cat(list(codes.values()), dim=1)[rows], [v[rows] for v in probed]
+        found.scores |= {"mig": metrics.mig(joint, probed)} | metrics.dci(joint, probed)
     faults = _faults(codes, [r for r in found.readings if r.factor == group_title])
     for direction, home in DIRECTIONS.items():
         found.verdicts[direction] = (
@@ -199,7 +199,8 @@ def _guess_from_group(targets: Tensor, ids: Tensor) -> float:
 
 
 def _group_scores(codes: dict[str, Tensor], ids: Tensor, rows: Tensor) -> dict[str, float]:
-    ids, scores = ids[rows], {}
+    ids = ids[rows]
+    scores: dict[str, float] = {}
     sizes = ids.unique(return_counts=True)[1]
     if not 1 < len(sizes) < len(ids):
         return {}

@@ -37,7 +37,7 @@ def retrieval(codes: Tensor, groups: Tensor) -> tuple[float, float]:
 
 
 def within_group_share(codes: Tensor, groups: Tensor) -> float:
-    """Return the variance within groups over the total: 0 if members agree, 1 if groups are alike."""
+    """Return variance within groups over the total: 0 if members agree, 1 if groups are alike."""
     codes = codes.double()
     within = (codes - ops.group_mean(codes, groups)).square().sum()
     return (within / (len(codes) - len(groups.unique())) / codes.var(0).sum()).item()

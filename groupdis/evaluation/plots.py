@@ -99,6 +99,7 @@ def colored_planes(codes: dict[str, Tensor], values: Tensor) -> Figure:
         axes = figure.add_subplot(1, len(codes), position, xticks=[], yticks=[])
         axes.set_title(title, fontsize=9)
         size = min(20, max(3, 4000 / len(points)))
-        axes.scatter(*_plane(points.cpu().numpy()).T, c=colors, s=size, linewidths=0)
+        x, y = _plane(points.cpu().numpy()).T
+        axes.scatter(x, y, c=colors, s=size, linewidths=0)
     figure.subplots_adjust(0.02, 0.02, 0.98, 0.92, 0.05)
     return figure

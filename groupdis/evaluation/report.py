@@ -99,7 +99,8 @@ def write_report(
     """Write report.html and add the scores to metrics.json. `model` on `images` adds pictures."""
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    metrics, shown = runs.read_metrics(folder), []
+    metrics = runs.read_metrics(folder)
+    shown: list[Picture] = []
     if losses := dict(metrics.get("losses", {})):
         steps = losses.pop("step")
         figure = plots.curves({name: {name: (steps, values)} for name, values in losses.items()})
@@ -142,7 +143,7 @@ def _pictures(model: Model, images: ImageSet) -> list[Picture]:
     images = images.sample(2_000)
     classes = [values for values in images.factors.values() if not values.is_floating_point()]
     top = _unlike(images, classes[0] if classes else images.groups, 10)
-    left = _unlike(images, images.groups, 10 if images.groups is not None else 8, skip=1)
+    left = _unlike(images, images.groups, 8 if images.groups is None else 10, skip=2)
     own = model.encode(top)
     drawn = model.sample_prior(len(top))
     rows = [

@@ -54,7 +54,10 @@ class Model(nn.Module):
             raise ValueError(f"likelihood must be one of {ops.LIKELIHOODS}, got {likelihood!r}")
         channels, height, width = image_shape
         self.image_shape, self.likelihood = (channels, height, width), likelihood
-        self.arguments = {"image_shape": self.image_shape, "likelihood": likelihood} | {
+        self.arguments: dict[str, Any] = {
+            "image_shape": self.image_shape,
+            "likelihood": likelihood,
+        } | {
             name: asdict(value) if is_dataclass(value) else value  # type: ignore[arg-type]
             for name, value in arguments.items()
         }

@@ -20,7 +20,7 @@ class Ranks:
         if not joined and int(os.environ.get("WORLD_SIZE", 1)) > 1:
             with_gpus = torch.cuda.is_available() and dist.is_nccl_available()
             dist.init_process_group("cpu:gloo,cuda:nccl" if with_gpus else "gloo")
-            atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+            atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
             joined = True
         self.rank, self.count = (dist.get_rank(), dist.get_world_size()) if joined else (0, 1)
         self.leads = self.rank == 0

@@ -1,0 +1,176 @@
+import csv
+import json
+import re
+import subprocess
+import sys
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from click.testing import CliRunner
+from PIL import Image
+
+import groupdis
+from groupdis import ops, reference
+from groupdis.cli import main
+from groupdis.export import export_onnx
+from tests.trainers import IMAGES, LABELS, trained
+
+NAMES = ["=1+1", "<b>", "Zoë B", "007", "7"]
+
+
+def run(*arguments, status=0):
+    result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result.output
+
+
+@pytest.fixture(scope="module")
+def photos(tmp_path_factory):
+    root = tmp_path_factory.mktemp("photos")
+    for digit, name in enumerate(NAMES):
+        (root / name).mkdir()
+        for number, image in enumerate(IMAGES[digit == LABELS][:12]):
+            picture = Image.fromarray(image[0].numpy()).resize((37 + number % 2, 53))
+            picture.save(root / name / f"{number}.png")
+    return root
+
+
+@pytest.fixture(scope="module")
+def saved(photos, tmp_path_factory):
+    out = tmp_path_factory.mktemp("run")
+    printed = run(
+        "train", photos, "--out", out, "--steps", 50, "--image-size", "17x12", "--tensorboard"
+    )
+    assert "60 images in 5 groups, as grey of height 17 and width 12" in printed
+    return out
+
+
+def test_a_run_has_a_self_contained_report_and_a_log(saved):
+    page = (saved / "report.html").read_text()
+    assert page.index("Not measured") < page.index("<table")
+    sources = re.findall(r'(?:src|href)="(.{5})', page)
+    assert len(sources) >= 8
+    assert set(sources) == {"data:"}
+    assert list((saved / "tensorboard").glob("events.*"))
+
+
+def test_encode_gives_an_image_one_code_however_it_is_asked(saved, photos, tmp_path):
+    run("encode", saved, photos, "--out", tmp_path / "all.npz")
+    run("encode", saved, photos, "--out", tmp_path / "all.csv")
+    run("encode", saved, photos / "7/3.png", "--out", tmp_path / "one.npz")
+    every, one = np.load(tmp_path / "all.npz"), np.load(tmp_path / "one.npz")
+    row = every["paths"].tolist().index("7/3.png")
+    for code in ("instance", "group"):
+        np.testing.assert_allclose(one[code][0], every[code][row], atol=1e-5)
+    rows = list(csv.DictReader((tmp_path / "all.csv").read_text().splitlines()))
+    assert [float(cells["group_0"]) for cells in rows] == every["group"][:, 0].tolist()
+    assert not any(cell.startswith("=") for cells in rows for cell in cells.values())
+
+
+def test_swap_and_evaluate(saved, photos, tmp_path):
+    run("swap", saved, photos / "7/3.png", photos / "007/0.png", "--out", tmp_path / "grid.png")
+    assert Image.open(tmp_path / "grid.png").size == (3 * 28, 3 * 38)
+    assert "reconstruction PSNR" in run("evaluate", saved, photos, "--out", tmp_path)
+    again, first = (json.loads((at / "metrics.json").read_text()) for at in (tmp_path, saved))
+    assert again["scores"] == pytest.approx(first["scores"])
+
+
+@pytest.mark.parametrize("model", ["mlvae", "context"])
+def test_the_other_models(model, tmp_path):
+    groups = {} if model == "context" else {"groups": LABELS}
+    np.savez(tmp_path / "data.npz", images=IMAGES[:, 0, ::2, ::2], **groups)
+    run("train", tmp_path / "data.npz", "--out", tmp_path / "run", "--model", model, "--steps", 2)
+    run("encode", tmp_path / "run", tmp_path / "data.npz", "--out", tmp_path / "codes.npz")
+    codes = np.load(tmp_path / "codes.npz")
+    assert codes["z" if model == "context" else "group"].shape[0] == len(IMAGES)
+
+
+@pytest.mark.parametrize("kind", ["default", "context", "with a flow"])
+def test_onnx_files_agree_with_the_model(kind, tmp_path):
+    if kind == "with a flow":
+        model = trained()
+        model.flow.fit(torch.randn(99, 30).exp(), torch.ones(15), 5, progress=False)
+    else:
+        model = trained(kind)
+    encoder, decoder = map(onnxruntime.InferenceSession, export_onnx(model, tmp_path))
+    for count in (1, 7):
+        images = (IMAGES[:count] / 255).expand(-1, *model.image_shape)
+        expected = model.encode(images)
+        expected = expected if isinstance(expected, tuple) else [expected]
+        codes = encoder.run(None, {"images": images.numpy()})
+        np.testing.assert_allclose(np.hstack(codes), torch.cat(expected, 1), atol=1e-4)
+        (made,) = decoder.run(None, dict(zip(model.code_dims, codes, strict=True)))
+        np.testing.assert_allclose(made, model.decode(*expected), atol=1e-4)
+
+
+def test_doctor_passes_and_catches_a_wrong_kernel(monkeypatch):
+    assert "Every kernel agrees" in run("doctor")
+    monkeypatch.setattr(reference, "generator_loss", lambda x: ops.discriminator_loss(x, x))
+    assert re.search("FAILED +cpu +generator_loss", run("doctor", status=1))
+
+
+def test_help_does_not_import_torch():
+    command = [sys.executable, "-X", "importtime", "-m", "groupdis", "train", "--help"]
+    result = subprocess.run(
+        command, capture_output=True, text=True, cwd=groupdis.__path__[0] + "/.."
+    )
+    assert "--image-size" in result.stdout
+    assert "torch" not in result.stderr
+
+
+def archive(images=None, groups=(0, 0, 1, 1)):
+    def write(root):
+        pixels = np.zeros((4, 8, 8)) + (0 if images is None else images)
+        np.savez(root / "data.npz", images=pixels, groups=groups)
+        return root / "data.npz"
+
+    return write
+
+
+def files(**contents):
+    def write(root):
+        for name in ("a/0.png", "a/1.png", "b/0.png", "b/1.png"):
+            (root / name).parent.mkdir(exist_ok=True)
+            Image.effect_noise((30, 30), 50).save(root / name)
+        if "csv" in contents:
+            (root / "list.csv").write_text(contents["csv"])
+            return root / "list.csv"
+        contents["change"](root / "b/1.png")
+        return root
+
+    return write
+
+
+@pytest.mark.parametrize(
+    ("write", "message"),
+    [
+        (files(change=lambda path: path.write_bytes(path.read_bytes()[:300])), "1.png.*truncated"),
+        (files(change=lambda path: path.write_text("<html>")), "1.png is damaged"),
+        (files(change=Image.new("1", (9000, 9000)).save), "1.png has more than the limit"),
+        (files(change=lambda path: path.rename(path.parents[1] / "x.png")), "x.png is in no group"),
+        (files(csv="file,group\na/0.png,a"), "no column called 'path'"),
+        (files(csv="path,person\na/0.png,a"), "'group' column"),
+        (files(csv="path,group\na/9.png,a"), "a/9.png: No such file"),
+        (lambda root: root, "has no PNG"),
+        (lambda root: root / "missing", "missing does not exist"),
+        (archive(groups=[3] * 4), "data.npz is in one group"),
+        (archive(groups=range(4)), "every group in .*data.npz has one image"),
+        (archive(groups=[0, 1]), "4 images but 2 of 'groups'"),
+        (archive(np.nan), "data.npz: some pixels are NaN"),
+        (archive(255), "data.npz: .* from 255 to 255"),
+        (archive(-1), "data.npz: .* from -1"),
+    ],
+)
+def test_bad_input_gets_one_message_before_any_training(write, message, tmp_path):
+    (tmp_path / "data").mkdir()
+    printed = run("train", write(tmp_path / "data"), "--out", tmp_path / "run", status=1)
+    assert re.fullmatch(f"Error: .*{message}.*\n", printed)
+    assert not (tmp_path / "run").exists()
+
+
+def test_resuming_with_other_settings_is_refused(saved, photos):
+    assert "already holds a run" in run("train", photos, "--out", saved, status=1)
+    refused = run("train", photos, "--out", saved, "--resume", "--group-dims", 3, status=1)
+    assert "group_dims was 16 and is now 3" in refused
