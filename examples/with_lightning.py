@@ -13,6 +13,9 @@ class Grouped(lightning.LightningModule):
         self.model, self.source = model, source
         self.automatic_optimization = False  # a step may have several phases
 
+    def on_train_start(self) -> None:
+        self.model.begin(self.source)
+
     def training_step(self, batch: data.GroupBatch, step: int) -> None:
         optimizer = self.optimizers()
         assert isinstance(optimizer, torch.optim.Optimizer)
@@ -25,7 +28,7 @@ class Grouped(lightning.LightningModule):
             self.log_dict(losses)
 
     def on_train_end(self) -> None:
-        self.model.finish(self.source)
+        self.model.finish(self.source, int(self.trainer.num_training_batches))
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.AdamW(self.parameters(), 2e-3, (0.9, 0.99))

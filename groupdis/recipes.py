@@ -48,7 +48,7 @@ _THESIS = partial(
     # The thesis sums reconstruction over its batch of 100 but averages the adversarial losses.
     loss_weights={"reconstruction": 100},
 )
-_GROUP_SETTINGS = Settings(5000, 3e-3, (0.9, 0.99), 0.1, 100, 0.5)
+_GROUP_SETTINGS = Settings(4000, 3e-3, (0.9, 0.99), 0.1, 100, 0.5)
 GROUP_PRESETS = {
     "default": GroupPreset(GroupAAE, (16, 4), _GROUP_SETTINGS),
     "thesis": GroupPreset(_THESIS, (1, 100), Settings(1000, 2e-4)),
@@ -103,7 +103,7 @@ def grouped(
         source = GroupedImages(images, groups, max(1, size // members), members, vary=few)
     if preset != "thesis":
         arguments = {"network": _fitted(NETWORK, source)} | arguments
-    return _trainer(partial(build, **arguments), source, _settings(defaults, source, 6, settings))
+    return _trainer(partial(build, **arguments), source, _settings(defaults, source, 5, settings))
 
 
 def context_vae(

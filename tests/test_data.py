@@ -107,7 +107,10 @@ def test_recorded_triples_stay_together():
         (lambda: data.PlainImages(IMAGES / 255), "uint8 tensor, got torch.float32"),
         (lambda: data.PlainImages(IMAGES[:, 0]), r"shape \(N, C, H, W\)"),
         (lambda: data.GroupedImages(IMAGES, torch.zeros(256).long()), "one group"),
-        (lambda: data.GroupedImages(IMAGES, torch.arange(256)), "every group in the data has one image"),
+        (
+            lambda: data.GroupedImages(IMAGES, torch.arange(256)),
+            "every group in the data has one image",
+        ),
         (lambda: data.GroupedImages(IMAGES, torch.arange(9)), "one integer per image"),
         (
             lambda: data.AugmentedImages(IMAGES, ["left"]),

@@ -7,8 +7,9 @@ from torch.distributions import kl_divergence as kl
 
 from groupdis import VAE, ContextVAE, GroupAAE, GroupVAE, data, nn, ops, recipes
 from groupdis.models import base
+from groupdis.models.active import ActiveDimensions
 from groupdis.models.flow import Flow
-from groupdis.models.separation import ActiveDimensions, Pairing
+from groupdis.models.separation import Pairing
 from tests.trainers import CNN, IMAGES, MLP
 
 
@@ -94,6 +95,15 @@ def test_faint_dimensions_are_switched_off_but_never_a_whole_code():
     for _ in range(300):
         active.observe(torch.randn(64, 4) * torch.tensor([9, 0.1, 0.1, 0.001]), torch.zeros(64, 4))
     assert active.mask.tolist() == [1, 0, 1, 0]
+
+
+def test_a_faint_difference_between_dimensions_is_dropped_from_the_group_code():
+    shared, (first, second) = 3 + torch.randn(2000, 1), 1e-3 * torch.randn(2, 2000, 1)
+    own, fellows = (torch.cat([shared + x, shared - x, 0 * x], dim=1) for x in (first, second))
+    active = ActiveDimensions(1, 3)
+    active.narrow(own, fellows)
+    expected = torch.cat([first, shared, shared, 0 * shared], dim=1)
+    torch.testing.assert_close(active(torch.cat([first, own], dim=1)), expected, atol=2e-4, rtol=0)
 
 
 def test_priors_have_their_stated_moments():

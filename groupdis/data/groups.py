@@ -77,10 +77,8 @@ class GroupedImages(GroupSource):
     Every group is equally likely, and appears at most once in a batch. One with fewer than
     `members` images repeats them. Groups of one image would teach the group code to describe single
     images, so they fill at most an eighth of a batch. With `vary`, all members of a group are
-    dimmed alike each time, which makes many groups out of few.
+    mirrored, warped and dimmed alike at random, which makes many groups out of few.
     """
-
-    FLIP, WARP, DIM = 0, 0.0, 0.5
 
     def __init__(
         self,
@@ -111,19 +109,18 @@ class GroupedImages(GroupSource):
             self.sizes[groups], self.members, generator
         )
         plan = Plan(self.order[positions.flatten(1)], self._labels(steps))
-        if not self.vary:
-            return plan
-        gains = 1 - self.DIM * torch.rand(steps, count, 1, generator=generator)
-        gains = gains.repeat_interleave(self.members, dim=1).repeat(1, 1, self.image_shape[0])
-        maps = None
-        if self.FLIP or self.WARP:
-            maps = torch.eye(2, 3) + self.WARP * torch.randn(
-                steps, count, 2, 3, generator=generator
-            ) * torch.tensor([1, 1, 20.0])
-            if self.FLIP:
-                maps[..., 0] *= torch.randint(2, (steps, count, 1), generator=generator) * 2 - 1
-            maps = maps.repeat_interleave(self.members, dim=1)
-        return plan._replace(colors=gains, maps=maps)
+        return self._varied(plan, generator) if self.vary else plan
+
+    def _varied(self, plan: Plan, generator: torch.Generator) -> Plan:
+        (channels, height, width), shape = self.image_shape, (len(plan.rows), self.groups_per_batch)
+        gains = 1 - 0.3 * torch.rand(*shape, 1, generator=generator)
+        reach = 0.04 * torch.tensor([[1, 1, width / 2], [1, 1, height / 2]])
+        maps = torch.eye(2, 3) + reach * torch.randn(*shape, 2, 3, generator=generator)
+        maps[..., 0] *= 2 * torch.randint(2, (*shape, 1), generator=generator) - 1
+        return plan._replace(
+            maps=maps.repeat_interleave(self.members, 1) if min(height, width) > 1 else None,
+            colors=gains.repeat_interleave(self.members, 1).repeat(1, 1, channels),
+        )
 
 
 class ColoredImages(GroupSource):

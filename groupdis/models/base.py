@@ -36,8 +36,8 @@ class Model(nn.Module):
             model.total(phase(batch)).backward()
             optimizer.step()
 
-    and after the last one comes `model.finish(source)`. A phase gives gradients only to the
-    parameters that it trains. One of the losses is called "reconstruction".
+    Before the first comes `model.begin(source)`, and after the last `model.finish(source, steps)`.
+    A phase gives gradients only to the parameters that it trains. One loss is "reconstruction".
     """
 
     code_dims: dict[str, int]  # the codes that `encode` returns and `decode` takes
@@ -110,8 +110,8 @@ class Model(nn.Module):
     def phases(self) -> list[Phase]:
         raise NotImplementedError
 
-    def finish(self, source: Source, progress: bool = False) -> None:
-        """Do whatever follows the last step."""
+    def finish(self, source: Source, steps: int, progress: bool = False) -> None:
+        """Do whatever follows the last of `steps` steps."""
 
     def prune(self) -> None:
         """Drop the parts that `encode` and `decode` pass over, before an export."""
@@ -144,8 +144,8 @@ class Model(nn.Module):
         weights = torch.stack([self._weight(name) for name in losses])
         return (torch.stack(list(losses.values())) * weights).sum()
 
-    def check_source(self, source: Source) -> None:
-        """Raise if this model cannot be trained on `source`."""
+    def begin(self, source: Source) -> None:
+        """Raise if this model cannot be trained on `source`, and otherwise adapt to it."""
         if source.image_shape != self.image_shape:
             raise ValueError(
                 f"the model takes images of shape {self.image_shape} "

@@ -82,8 +82,8 @@ class ContextVAE(SingleCode):
     def phases(self) -> list[Phase]:
         return [self._elbo]
 
-    def check_source(self, source: Source) -> None:
-        super().check_source(source)
+    def begin(self, source: Source) -> None:
+        super().begin(source)
         if not isinstance(source, TransitionSource):
             raise TypeError(f"ContextVAE needs images with actions, got {type(source).__name__}")
         if source.num_actions > len(self.actions):

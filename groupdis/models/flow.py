@@ -11,8 +11,7 @@ from tqdm import tqdm
 from groupdis.nn import MLP, Network
 from groupdis.nn.optimizer import descend
 
-_COUPLINGS, _BATCH = 8, 512
-COST, RATE, UNTIL = 1.0, 4e-3, 0.6
+_COUPLINGS, _BATCH = 12, 512
 
 
 class Flow(nn.Module):
@@ -70,14 +69,12 @@ class Flow(nn.Module):
             mapped, log_volume = self._mapped(instance, steering)
             # Many maps give N(0, I). Starting with the one that moves codes least keeps each
             # dimension's meaning from one group to the next.
-            cost = (
-                COST * max(0, 1 - done / (UNTIL * steps)) * weights * (mapped - instance).square()
-            )
+            cost = max(0, 2 - 5 * done / steps) * weights * (mapped - instance).square()
             return (mapped.square() / 2 - log_volume + cost).sum() / _BATCH
 
         self.couplings.requires_grad_(True)
         try:
-            made = descend(self, loss, steps, RATE, 0.01)
+            made = descend(self, loss, steps, 3e-3, 0.01)
             for _ in tqdm(made, "evening out", steps, unit="step", disable=not progress):
                 done += 1
         finally:

@@ -1,6 +1,7 @@
 """The grouped adversarial autoencoder. docs/methods.md explains each loss."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -10,16 +11,17 @@ from groupdis import ops
 from groupdis.data import Feed, GroupBatch, Source
 from groupdis.data.groups import GroupSource
 from groupdis.data.imageset import fellows
+from groupdis.models.active import ActiveDimensions
 from groupdis.models.base import NETWORK, Losses, Phase, as_network
 from groupdis.models.flow import Flow
 from groupdis.models.grouped import Codes, GroupModel
-from groupdis.models.separation import ActiveDimensions, Pairing, Separator
+from groupdis.models.separation import Pairing, Separator
 from groupdis.nn import MLP, Network
 from groupdis.nn.priors import GaussianPrior, Prior, as_prior
 
 DISCRIMINATOR = Network(hidden=(64, 64), activation="leaky_relu", he_init=False)
 FLOW = Network(hidden=(128, 128), activation="silu")
-_FLOW_IMAGES, _FLOW_LEAK, _FLOW_WITHIN = 5_000, 0.1, 0.2
+_FLOW_IMAGES = 5_000  # on fewer, a flow learns them by heart
 
 
 class GroupAAE(GroupModel):
@@ -88,15 +90,17 @@ class GroupAAE(GroupModel):
                 "reconstruction": 1.5,
                 "generator": 0.3 if isinstance(prior, GaussianPrior) else 10,
             }
-            weights |= {"instance_kl": 1, "group_kl": 0.5, "contrast": 10, "spread": 20}
-            weights |= {"kinship": 20, "leak": 3, "pair_critic": 1}
+            weights |= {"instance_kl": 1, "group_kl": 0.25, "contrast": 20, "spread": 20}
+            weights |= {"kinship": 5, "leak": 2, "pressure": 10, "pair_critic": 1}
             # At full weight from the start, these would empty a code before it is used.
             self.schedules = dict.fromkeys(["group_kl", "spread", "kinship", "leak"], _ramp)
+            # By then it shows whether the leak is a stubborn one.
+            self.schedules["pressure"] = partial(_ramp, start=0.2)
             self.start_quietly(-1.5)
         self.declare_losses(weights, loss_weights)
 
     def to_latent(self, images: Tensor) -> Tensor:
-        latent = super().to_latent(images) * self.active.mask
+        latent = self.active(super().to_latent(images))
         return flow(latent) if (flow := self._fitted_flow()) else latent
 
     def to_images(self, latent: Tensor) -> Tensor:
@@ -110,27 +114,17 @@ class GroupAAE(GroupModel):
         self.flow = self._fitted_flow()
 
     @torch.no_grad()
-    def finish(self, source: Source, progress: bool = False) -> None:
-        """Fit the flow where it helps, and can be learned.
-
-        The critic must still find a leak, and one image must tell its group code well, since the
-        flow would otherwise stir that code's errors into the instance code.
-        """
-        if self.flow is None or self.separator is None:
+    def finish(self, source: Source, steps: int, progress: bool = False) -> None:
+        """Narrow the group code, and fit the flow if the separator has left the leak to it."""
+        if self.separator is None:
             return
-        self.flow.fitted.fill_(False)
-        if len(source) < _FLOW_IMAGES or self.separator.leak < _FLOW_LEAK:
-            return
-        feed, runs = Feed(source, self.device), []
-        assert isinstance(feed.batch, GroupBatch)
-        fellow = fellows(feed.batch.groups.cpu()).to(self.device)
-        for step in range(min(4 * len(source), 250_000) // source.batch_size + 1):
-            latent = self.to_latent(feed.load(step).images.to(self._like))
-            runs.append(torch.cat([latent, latent[fellow, self.dims[0] :]], dim=1))
-        instance, own, theirs = torch.cat(runs).split([*self.dims, self.dims[1]], dim=1)
-        if (own - theirs).square().mean() / 2 < _FLOW_WITHIN * own.var(0).mean():
+        self._unfinish()
+        _, own, theirs = self._fellows_codes(source, 10_000)
+        self.active.narrow(own, theirs)
+        if self.flow is not None and self.separator.leaves_leak_to_flow():
+            instance, _, theirs = self._fellows_codes(source, 250_000)
             precision = (self.active.signal / self.active.noise)[: self.dims[0]]
-            steps = min(len(source) // 6, 10_000)
+            steps = min(steps * 3 // 4, 15_000)
             self.flow.fit(torch.cat([instance, theirs], dim=1), precision, steps, progress)
 
     def phases(self) -> list[Phase]:
@@ -138,10 +132,13 @@ class GroupAAE(GroupModel):
             return [self._separate]
         return [self._reconstruct, self._discriminate, self._generate]
 
-    def check_source(self, source: Source) -> None:
-        super().check_source(source)
+    def begin(self, source: Source) -> None:
+        super().begin(source)
         assert isinstance(source, GroupSource)
-        if self.separator is not None and min(source.groups_per_batch, source.members) < 2:
+        if self.separator is None:
+            return
+        self.separator.has_flow = self.flow is not None and len(source) >= _FLOW_IMAGES
+        if min(source.groups_per_batch, source.members) < 2:
             raise ValueError(
                 "separating the codes needs at least 2 groups of 2 members in a batch, "
                 f"got {source.groups_per_batch} of {source.members}"
@@ -151,6 +148,22 @@ class GroupAAE(GroupModel):
         """An exporter cannot branch on a tensor, so `prune` has decided for it."""
         in_use = self.flow is not None and (torch.compiler.is_exporting() or self.flow.fitted)
         return self.flow if in_use else None
+
+    def _fellows_codes(self, source: Source, most: int) -> list[Tensor]:
+        """Return instance codes, their images' group codes, and a fellow's group code for each."""
+        feed, runs = Feed(source, self.device), []
+        assert isinstance(feed.batch, GroupBatch)
+        fellow = fellows(feed.batch.groups.cpu()).to(self.device)
+        for step in range(min(4 * len(source), most) // source.batch_size + 1):
+            instance, group = self.encode(feed.load(step).images)
+            runs.append((instance, group, group[fellow]))
+        return [torch.cat(codes) for codes in zip(*runs, strict=True)]
+
+    def _unfinish(self) -> None:
+        """What `finish` fitted belongs to the weights that it saw."""
+        self.active.reset()
+        if self.flow is not None:
+            self.flow.fitted.zero_()
 
     def _posterior(self, images: Tensor, drop: bool = True) -> tuple[Tensor, Tensor]:
         head = self.encoder(images, drop)
@@ -227,12 +240,11 @@ class GroupAAE(GroupModel):
 
     @torch.no_grad()
     def _observe(self, head: Tensor, others: Tensor) -> None:
-        if self.flow is not None:
-            self.flow.fitted.zero_()  # it belongs to earlier weights
         if self.stochastic:
             own, theirs = head.unflatten(1, (2, -1)), others.unflatten(1, (2, -1))
             decoded = torch.cat([own[..., : self.dims[0]], theirs[..., self.dims[0] :]], dim=2)
             self.active.observe(*decoded.unbind(1))
+        self._unfinish()
 
     def _sample(self, mu: Tensor, logvar: Tensor, code: int) -> tuple[Tensor, Tensor]:
         """Sample one code, with its KL to the Gaussian that has the prior's mean and variance."""
@@ -245,5 +257,5 @@ class GroupAAE(GroupModel):
         )
 
 
-def _ramp(progress: float) -> float:
-    return min(1.0, progress / 0.3)
+def _ramp(progress: float, start: float = 0.0) -> float:
+    return min(1.0, max(0.0, progress - start) / 0.2)

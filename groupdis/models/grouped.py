@@ -63,8 +63,8 @@ class GroupModel(Model):
     def sample_prior(self, count: int) -> Codes:
         return Codes(*(torch.randn(count, size, device=self.device) for size in self.dims))
 
-    def check_source(self, source: Source) -> None:
-        super().check_source(source)
+    def begin(self, source: Source) -> None:
+        super().begin(source)
         if not isinstance(source, GroupSource):
             raise TypeError(
                 f"{type(self).__name__} needs grouped images, got {type(source).__name__}"

@@ -8,6 +8,7 @@ from groupdis.models.base import Losses
 from groupdis.nn import MLP, Network
 
 _NEAR = 0.2  # the squared distance from its fellows beyond which a code's penalty flattens
+_STUBBORN_LEAK, _TIGHT = 0.5, 0.2
 
 
 class Pairing:
@@ -41,6 +42,7 @@ class Separator(nn.Module):
     """The pair critic, and the losses that are measured between members of a batch."""
 
     leak: Tensor
+    within: Tensor
 
     def __init__(self, instance_dims: int, group_dims: int) -> None:
         super().__init__()
@@ -53,6 +55,18 @@ class Separator(nn.Module):
         )
         # What the critic has lately learned about the group from the instance code, in nats.
         self.register_buffer("leak", torch.zeros(()))
+        # The share of the group code's variance that has lately lain within groups.
+        self.register_buffer("within", torch.ones(()))
+        self.has_flow = False
+
+    def leaves_leak_to_flow(self) -> Tensor:
+        """Say whether the leak is one that a flow removes better than pressure does.
+
+        Where the group decides what instances there can be, as a digit decides its strokes, pressure
+        only distorts the code. A flow needs one image to tell its group code well, or it would stir
+        that code's errors into the instance code.
+        """
+        return (self.leak > _STUBBORN_LEAK) & (self.within < _TIGHT) & self.has_flow
 
     def forward(self, own: Tensor, others: Tensor, pairing: Pairing) -> Losses:
         """`own` is each image's [instance, group], and `others` the mean of its fellows'."""
@@ -73,33 +87,16 @@ class Separator(nn.Module):
         scores = self.of_instance(instance, frozen=True).to(keys.dtype) @ keys.detach()
         if self.training:
             self.leak.lerp_((pairing.groups.log() - critic.detach()).to(self.leak.dtype), 0.01)
+            within = distance.mean() / group.var(0, correction=0).sum().clamp(min=1e-12)
+            self.within.lerp_(within.detach().to(self.within.dtype), 0.01)
+        leak = pairing.confidence(scores)
+        kinship = (instance * their_instance * paired).sum(1).mean()
+        pressure = (1 + 10 * self.leak.clamp(0, 0.4)) * ~self.leaves_leak_to_flow()
         return {
             "contrast": pairing.error(nearness),
             "spread": _NEAR * (distance / _NEAR).log1p().mean(),
-            "kinship": (instance * their_instance * paired).sum(1).mean(),
-            "leak": pairing.confidence(scores),
+            "kinship": kinship,
+            "leak": leak,
+            "pressure": pressure * leak,
             "pair_critic": critic,
         }
-
-
-class ActiveDimensions(nn.Module):
-    """Tells which dimensions carry signal. The faint rest of the others is mostly leak."""
-
-    signal: Tensor
-    noise: Tensor
-    mask: Tensor
-
-    def __init__(self, *sizes: int) -> None:
-        super().__init__()
-        self.sizes = sizes
-        self.register_buffer("signal", torch.zeros(sum(sizes)))  # variance of the posterior means
-        self.register_buffer("noise", torch.ones(sum(sizes)))  # posterior variance
-        self.register_buffer("mask", torch.ones(sum(sizes)))
-
-    @torch.no_grad()
-    def observe(self, mu: Tensor, logvar: Tensor) -> None:
-        self.signal.lerp_(mu.var(0, correction=0), 0.02)
-        self.noise.lerp_(logvar.exp().mean(0), 0.02)
-        # A code that is still faint as a whole keeps its better dimensions.
-        ratios = (self.signal / self.noise).split(self.sizes)
-        self.mask.copy_(torch.cat([ratio >= (0.1 * ratio.max()).clamp(max=2) for ratio in ratios]))

@@ -35,7 +35,7 @@ class Trainer(Generic[AnyModel]):
     """
 
     def __init__(self, model: AnyModel, source: Source, settings: Settings) -> None:
-        model.check_source(source)
+        model.begin(source)
         self.source, self.settings = source, settings
         self.device = resolve_device(settings.device)
         self.dtype = settings.resolve_dtype(self.device)
@@ -132,7 +132,7 @@ class Trainer(Generic[AnyModel]):
             with self._environment():
                 if self.ranks.leads:
                     reseed(self.device, self.settings.seed, 3)
-                    self.model.finish(self.source, progress)
+                    self.model.finish(self.source, total, progress)
                 self.ranks.copy_leader(self._weights().values())
             self._finished = True
             if run:
