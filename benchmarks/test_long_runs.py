@@ -13,7 +13,7 @@ from benchmarks.measure import DEVICE, Job, seconds_per_call
 from benchmarks.workloads import OWN_BATCH, digits, workload
 from groupdis import ops
 from groupdis.data import random_colors
-from groupdis.evaluation.pictures import psnr
+from groupdis.pictures import psnr
 
 pytestmark = pytest.mark.long
 GOALS = {"thesis": 15.5, "default": 21.0, "fixed CNN": 21.0}  # dB

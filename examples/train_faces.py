@@ -19,8 +19,8 @@ import groupdis
 from groupdis import commands, recipes
 from groupdis.data import ImageSet
 from groupdis.data.factors import as_factor
-from groupdis.evaluation.pictures import psnr
 from groupdis.models import GroupModel
+from groupdis.pictures import psnr
 
 NAMINGS = [
     r"A(?P<azimuth>[+-]\d{3})E(?P<elevation>[+-]\d\d)",

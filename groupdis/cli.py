@@ -98,7 +98,7 @@ def swap(run: Path, images: tuple[Path, ...], out: Path, device: str) -> None:
     model = groupdis.load(run, device)
     if not isinstance(model, groupdis.models.GroupModel):
         raise ValueError(f"{run} holds a {type(model).__name__}, which has no group code to swap")
-    from groupdis.evaluation.pictures import swap_grid
+    from groupdis.pictures import swap_grid
 
     batch = groupdis.data.as_image_set(images, model.image_shape).images() / 255
     swap_grid(model, batch, batch).save(out)

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from groupdis.data import Affine
 from groupdis.evaluation import dci, digits, metrics, mig, probes, score_codes, write_report
 from groupdis.evaluation.context import turn_per_step
-from groupdis.evaluation.pictures import psnr
+from groupdis.pictures import psnr
 
 
 def split(codes, targets):

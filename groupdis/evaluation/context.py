@@ -8,10 +8,10 @@ from torch import Tensor
 from groupdis import ops
 from groupdis.data import Digits, affine_maps
 from groupdis.data.actions import Action
-from groupdis.evaluation.pictures import grid, psnr
 from groupdis.evaluation.probes import Labelled, linear_probe
 from groupdis.models import ContextVAE
 from groupdis.models.vae import SingleCode
+from groupdis.pictures import grid, psnr
 
 _RUN = 2000  # images transformed at a time
 

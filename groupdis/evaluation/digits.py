@@ -10,11 +10,11 @@ from groupdis import ops
 from groupdis.data import Digits, ImageSet, Jitter, random_colors
 from groupdis.evaluation.codes import Evaluation
 from groupdis.evaluation.models import evaluate, fixed_draws
-from groupdis.evaluation.pictures import psnr
 from groupdis.models import Codes, GroupModel
 from groupdis.models.base import NETWORK
 from groupdis.nn import Encoder
 from groupdis.nn.optimizer import descend
+from groupdis.pictures import psnr
 
 _RUN = 2000  # images at a time
 

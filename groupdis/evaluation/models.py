@@ -13,8 +13,8 @@ from groupdis.data.feed import reseed
 from groupdis.data.imageset import fellows
 from groupdis.evaluation import metrics
 from groupdis.evaluation.codes import MOST_FITTED, MOST_RANKED, MOST_TESTED, Evaluation, score_codes
-from groupdis.evaluation.pictures import psnr
 from groupdis.models import Codes, GroupModel, Model
+from groupdis.pictures import psnr
 
 _MOST_VALUES = 1 << 28  # of the images that are encoded: larger images, smaller samples
 

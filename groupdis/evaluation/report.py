@@ -12,11 +12,12 @@ from matplotlib.figure import Figure
 from PIL import Image
 from torch import Tensor
 
+from groupdis import pictures
 from groupdis._files import write_atomically
 from groupdis.data import ImageSet, as_image_set
 from groupdis.data.factors import is_known
 from groupdis.data.imageset import ranks_in_group
-from groupdis.evaluation import context, pictures, plots
+from groupdis.evaluation import context, plots
 from groupdis.evaluation.codes import Evaluation
 from groupdis.evaluation.models import fixed_draws
 from groupdis.evaluation.verdicts import OTHER

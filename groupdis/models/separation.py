@@ -62,9 +62,9 @@ class Separator(nn.Module):
     def leaves_leak_to_flow(self) -> Tensor:
         """Say whether the leak is one that a flow removes better than pressure does.
 
-        Where the group decides what instances there can be, as a digit decides its strokes, pressure
-        only distorts the code. A flow needs one image to tell its group code well, or it would stir
-        that code's errors into the instance code.
+        Where the group decides what instances there can be, as a digit decides its strokes,
+        pressure only distorts the code. A flow needs one image to tell its group code well, or it
+        would stir that code's errors into the instance code.
         """
         return (self.leak > _STUBBORN_LEAK) & (self.within < _TIGHT) & self.has_flow
 
