@@ -36,7 +36,7 @@ def with_factors(images: ImageSet) -> ImageSet:
             columns = {name: [m[name] if m else "" for m in found] for name in naming.groupindex}
             for name in columns.keys() & {"azimuth", "elevation"}:  # numbers, however few
                 columns[name] = [float(text or "nan") for text in columns[name]]
-            return replace(images, factors={n: as_factor(v) for n, v in columns.items()})
+            return replace(images, factors={n: as_factor(n, v) for n, v in columns.items()})
     return images
 
 

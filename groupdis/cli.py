@@ -1,5 +1,6 @@
 """The `groupdis` command. Slow imports happen inside each command, which keeps --help quick."""
 
+import itertools
 import re
 from pathlib import Path
 
@@ -108,14 +109,25 @@ def swap(run: Path, images: tuple[Path, ...], out: Path, device: str) -> None:
 @main.command()
 @run_argument
 @data_argument
-@click.option("--out", type=PATH, metavar="DIR", help="Where the report goes. [RUN]")
+@click.option(
+    "--out", type=PATH, metavar="DIR", help="[RUN, or RUN/evaluation-N if it has a report]"
+)
 @device_option
 @plain_errors
 def evaluate(run: Path, data: Path, out: Path | None, device: str) -> None:
     """Measure the leak in each direction on DATA, and write a report."""
+    from groupdis.evaluation.models import unseen_apart
+    from groupdis.training import runs
+
     model = groupdis.load(run, device)
-    fitted, tested = groupdis.data.as_image_set(data, model.image_shape).split()
-    commands.report(out or run, groupdis.evaluate(model, fitted, tested), model, tested or fitted)
+    if out is None:
+        folders = (run / f"evaluation-{i}" if i else run for i in itertools.count())
+        out = next(folder for folder in folders if not (folder / runs.REPORT).exists())
+    elif (out / runs.CONFIG).exists() and not out.samefile(run):
+        raise ValueError(f"{out} holds another run; choose another --out")
+    fitted, tested = unseen_apart(run, groupdis.data.as_image_set(data, model.image_shape))
+    out.mkdir(parents=True, exist_ok=True)
+    commands.report(out, groupdis.evaluate(model, fitted, tested), model, tested or fitted, run)
 
 
 @main.command()

@@ -178,11 +178,9 @@ def _located(context: click.Context, name: str) -> dict[str, Any]:
         out = last if resume else out
     if not resume:
         runs.require_unused(out)
-    saved = (
-        runs.read_config(out).get("notes", {}).get("flags", {})
-        if (out / runs.CONFIG).exists()
-        else {}
-    )
+    config = runs.read_config(out) if (out / runs.CONFIG).exists() else {}
+    saved = {name: config["settings"][name] for name in ("steps", "seed") if config}
+    saved |= config.get("notes", {}).get("flags", {})
     return {"out": out} | {
         option.name: option.type_cast_value(context, saved[option.name])
         for option in context.command.params
@@ -217,6 +215,8 @@ def table(title: str, rows: dict[str, dict[str, float]]) -> None:
             say(f"| {name} | {' | '.join(shown)} |")
 
 
-def report(folder: Path, evaluation: "Evaluation", model: Any, images: "ImageSet") -> None:
+def report(
+    folder: Path, evaluation: "Evaluation", model: Any, images: "ImageSet", run: Path | None = None
+) -> None:
     say(groupdis.evaluation.summary(evaluation))
-    say(f"The report is {groupdis.evaluation.write_report(folder, evaluation, model, images)}")
+    say(f"The report is {groupdis.evaluation.write_report(folder, evaluation, model, images, run)}")

@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from groupdis._files import replacing
 from groupdis.data import ImageSet, as_image_set, load_images
 from groupdis.data.groups import require_usable
 from groupdis.models import Model
-from groupdis.training import Trainer, load
+from groupdis.training import Trainer, load, runs
 
 
 def prepare(
@@ -37,6 +37,7 @@ def prepare(
 def train(
     data: Any,
     groups: Any = None,
+    factors: Mapping[str, Any] | None = None,
     *,
     out: Path | str | None = None,
     model: str = "aae",
@@ -49,13 +50,26 @@ def train(
 ) -> Any:
     """Train on anything that `load_images` takes, and return the model.
 
-    With `out`, the run and its report are saved there. Further keywords go to `prepare`.
+    With `out`, the run and its report are saved there. Further keywords are the model's
+    `instance_dims`, `group_dims`, `latent`, `beta` or other `arguments`, and a recipe's settings.
     """
     if not isinstance(data, ImageSet):
-        data = load_images(data, groups, size=image_size, channels=channels, progress=progress)
-    elif groups is not None or image_size or channels:
+        data = load_images(
+            data, groups, factors, size=image_size, channels=channels, progress=progress
+        )
+    elif groups is not None or factors or image_size or channels:
         raise ValueError("an ImageSet is already prepared: give groups and size to load_images")
-    trainer, training, validation = prepare(data, model, **settings)
+    if resume and out is not None:
+        saved = runs.read_config(Path(out))["settings"]
+        settings = {name: saved[name] for name in ("steps", "seed")} | settings
+    sizes = {
+        n: settings.pop(n)
+        for n in ("instance_dims", "group_dims", "latent", "beta")
+        if n in settings
+    }
+    trainer, training, validation = prepare(
+        data, model, settings.pop("arguments", {}) | sizes, **settings
+    )
     trained = trainer.fit(out, resume, progress)
     if out is not None and report and trainer.ranks.leads:
         found = groupdis.evaluate(trained, training, validation, progress)

@@ -1,6 +1,7 @@
 import csv
 import json
 import re
+import shutil
 import subprocess
 import sys
 
@@ -49,7 +50,7 @@ def saved(photos, tmp_path_factory):
 
 def test_a_run_has_a_self_contained_report_and_a_log(saved):
     page = (saved / "report.html").read_text()
-    assert page.index("Not measured") < page.index("<table")
+    assert page.index("Not measured") < page.index("<h2>Scores")
     sources = re.findall(r'(?:src|href)="(.{5})', page)
     assert len(sources) >= 8
     assert set(sources) == {"data:"}
@@ -75,6 +76,18 @@ def test_swap_and_evaluate(saved, photos, tmp_path):
     assert "reconstruction PSNR" in run("evaluate", saved, photos, "--out", tmp_path)
     again, first = (json.loads((at / "metrics.json").read_text()) for at in (tmp_path, saved))
     assert again["scores"] == pytest.approx(first["scores"])
+
+
+def test_evaluate_scores_only_unseen_images_and_keeps_the_first_report(saved, photos, tmp_path):
+    shutil.copytree(photos, tmp_path / "more")
+    shutil.copytree(saved, tmp_path / "more/runs/first")  # its figures are no data
+    (tmp_path / "more/!new").mkdir()
+    for number in range(9):
+        Image.effect_noise((37, 53), 50).save(tmp_path / f"more/!new/{number}.png")
+    before = (saved / "report.html").read_bytes()
+    assert "fitted on 50 images and scored on 19" in run("evaluate", saved, tmp_path / "more")
+    assert (saved / "report.html").read_bytes() == before
+    assert "Losses" in (saved / "evaluation-1/report.html").read_text()
 
 
 @pytest.mark.parametrize("model", ["mlvae", "context"])

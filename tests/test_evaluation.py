@@ -56,6 +56,22 @@ def test_verdicts(instance, group, factors, expected):
     assert 0 <= found.scores["within_group_share_group"] < 1.01
 
 
+def test_a_leak_that_too_few_images_cannot_prove_does_not_pass():
+    rare = (torch.arange(1200) % 29 == 0).long()
+    factors = {"shape": SHAPES, "rare": rare}
+    found = score_codes(
+        codes_of(SHAPES, rare), codes_of(GROUPS, rare), groups=GROUPS, factors=factors
+    )
+    assert found.verdicts["instance_in_group"].result != "pass"
+    assert "rare" in found.verdicts["instance_in_group"].reason
+
+
+def test_a_leak_is_found_among_few_small_groups():
+    groups = torch.arange(120) // 4
+    codes = torch.randn(30, 8)[groups] + 0.01 * torch.randn(120, 8)
+    assert score_codes(codes, codes, groups=groups).verdicts["group_in_instance"].result == "fail"
+
+
 def test_a_constant_code_fails_and_nothing_known_is_not_measured():
     constant = score_codes(torch.zeros(1200, 2), codes_of(GROUPS).numpy(), groups=GROUPS)
     assert {verdict.result for verdict in constant.verdicts.values()} == {"fail"}

@@ -76,6 +76,16 @@ def test_a_spreadsheets_csv(folder):
     assert images.images()[:, 0, 0, 0].tolist() == [0, 2]
 
 
+def test_stray_text_among_numbers_is_unknown_and_missing_groups_are_none():
+    angles = ["\N{MINUS SIGN}1.5", "#DIV/0!", *map(str, range(8))]
+    with pytest.warns(UserWarning, match="'angle'.*DIV"):
+        images = load_images(np.zeros((10, 5, 5)), [None, np.nan, *"aabbccdd"], {"angle": angles})
+    assert images.factors["angle"][:3, 0].nan_to_num(9).tolist() == [-1.5, 9, 0]
+    assert images.group_labels[:3] == ["", "", "a"]
+    with pytest.raises(ValueError, match="one colour image or several grey"):
+        load_images(np.zeros((8, 8, 3)))
+
+
 def test_arrays_archives_and_datasets_agree(tmp_path):
     images, groups = torch.randint(256, (6, 3, 9, 7), dtype=torch.uint8), torch.arange(6) % 2
     np.savez_compressed(tmp_path / "a.npz", images=images.permute(0, 2, 3, 1) / 255, groups=groups)

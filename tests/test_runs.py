@@ -100,7 +100,8 @@ def test_a_nan_loss_stops_the_run_and_keeps_the_last_checkpoint(tmp_path):
     trainer.model.schedules["reconstruction"] = lambda progress: 1 if progress < 0.5 else torch.nan
     with pytest.raises(FloatingPointError, match="'reconstruction' is not finite by step 100"):
         trainer.fit(tmp_path, progress=False)
-    assert all(weight.isfinite().all() for weight in groupdis.load(tmp_path).parameters())
+    with pytest.warns(UserWarning, match="unfinished, at step 50 of 150"):
+        assert all(weight.isfinite().all() for weight in groupdis.load(tmp_path).parameters())
 
 
 def test_a_full_disk_leaves_the_last_checkpoint(tmp_path, monkeypatch):

@@ -5,6 +5,7 @@ numbers (N, K), NaN where unknown.
 """
 
 import hashlib
+import warnings
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from torch import Tensor
 
 UNKNOWN = -(2**63)
 _BLANKS = ("", "na", "n/a", "#n/a", "nan", "null")
-_MOST_NUMBERED_CLASSES = 12
+_MOST_NUMBERED_CLASSES, _MOST_INTEGER_CLASSES = 12, 100
 
 
 def as_numpy(values: Any) -> np.ndarray:
@@ -25,6 +26,13 @@ def as_numpy(values: Any) -> np.ndarray:
 def as_groups(groups: Any) -> tuple[Tensor, list[str]]:
     """Return each image's position among the sorted names, -1 for an empty name, and the names."""
     array = as_numpy(groups)
+    if isinstance(groups, list | tuple) or array.dtype.hasobject:
+        missing = [
+            x is None or x != x for x in groups if not np.ndim(x)
+        ]  # only NaN differs from itself
+        array = np.where(missing, "", array.astype(str)) if any(missing) else array
+    if array.dtype.kind == "S":
+        array = np.char.decode(array, "utf-8")
     if array.size != len(np.atleast_1d(array)):
         raise ValueError(f"there must be one group per image, got shape {array.shape}")
     if array.dtype.kind == "f" and not np.isfinite(array).all():
@@ -34,29 +42,61 @@ def as_groups(groups: Any) -> tuple[Tensor, list[str]]:
     return (torch.tensor(ids) - 1, names[1:]) if "" in names[:1] else (torch.tensor(ids), names)
 
 
-def as_factor(values: Any) -> Tensor:
-    """Floats are numbers and integers are classes.
+def as_factor(name: str, values: Any) -> Tensor:
+    """Floats are numbers, and integers are classes unless there are over 100 different ones.
 
-    Text is classes, unless all of it is numbers: not whole ones, or more than 12 different ones.
+    Text is classes, unless it is numbers: not whole ones, or more than 12 different ones.
     """
     array = as_numpy(values)
     if array.dtype.kind in "iub" and array.ndim == 1:
-        return torch.tensor(array.astype(np.int64))
+        classes = torch.tensor(array.astype(np.int64))
+        many = len(classes.unique()) > _MOST_INTEGER_CLASSES and _plainly_numbered(classes)
+        return _counted(classes) if many else classes
     if array.dtype.kind not in "USO":
         return _numbers(array)
-    array = array.astype(str)
-    known = ~np.isin(np.char.lower(array), _BLANKS)
-    try:
-        numbers = np.where(known, array, "nan").astype(float)
-    except ValueError:
-        return _classes(array, known)
-    distinct = np.unique(numbers[np.isfinite(numbers)])
+    if array.ndim != 1:
+        raise ValueError(f"{name!r} must hold one text per image, got shape {array.shape}")
+    texts, positions = np.unique(array.astype(str), return_inverse=True)
+    blank = np.isin(np.char.lower(texts), _BLANKS)
+    numbers = np.array([_number(text) for text in texts.tolist()])
+    odd, distinct = np.isnan(numbers) & ~blank, np.unique(numbers[np.isfinite(numbers)])
     measured = (distinct % 1).any() or len(distinct) > _MOST_NUMBERED_CLASSES
-    return (
-        _numbers(numbers)
-        if measured
-        else torch.tensor(np.where(np.isfinite(numbers), numbers, UNKNOWN).astype(np.int64))
+    if odd.any() and not (measured and odd[positions].mean() < 0.2):
+        return _classes(texts[positions], ~blank[positions])
+    if odd.any():
+        message = f"in {name!r}, {texts[odd].tolist()[:3]} count as unknown: the rest are numbers"
+        warnings.warn(message, stacklevel=1)
+    if measured:
+        return _numbers(numbers[positions])
+    return torch.tensor(
+        np.where(np.isfinite(numbers), numbers, UNKNOWN).astype(np.int64)[positions]
     )
+
+
+def joined(name: str, parts: list[Tensor]) -> Tensor:
+    """Join a factor's values from several sets, of which a small one may look like classes."""
+    classes = [part for part in parts if not part.is_floating_point()]
+    if len(classes) == len(parts):
+        return torch.cat(parts)
+    if not all(map(_plainly_numbered, classes)):
+        raise ValueError(f"{name!r} holds numbers in one set and text in the other")
+    return torch.cat([part if part.is_floating_point() else _counted(part) for part in parts])
+
+
+def _number(text: str) -> float:
+    try:
+        return float(text.replace("\N{MINUS SIGN}", "-"))
+    except ValueError:
+        return np.nan
+
+
+def _plainly_numbered(classes: Tensor) -> bool:
+    """Say whether the classes are numbers themselves, and not digests of names."""
+    return bool((classes[is_known(classes)].abs() < 2**40).all())
+
+
+def _counted(classes: Tensor) -> Tensor:
+    return classes.float().where(is_known(classes), torch.nan)[:, None]
 
 
 def is_known(factor: Tensor) -> Tensor:

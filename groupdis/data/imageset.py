@@ -1,5 +1,6 @@
 """A set of prepared images with their groups and factors, and its split for validation."""
 
+import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from math import prod
@@ -80,9 +81,9 @@ class ImageSet:
             self if len(self) <= count else self.subset(sample_rows(len(self), self.groups, count))
         )
 
-    def split(self) -> tuple["ImageSet", "ImageSet"]:
+    def split(self, share: float = 0.1) -> tuple["ImageSet", "ImageSet"]:
         """Return the training and the validation images. See `held_out`."""
-        held = held_out(len(self), self.groups)
+        held = held_out(len(self), self.groups, share)
         return self.subset(~held), self.subset(held)
 
     def require_groups(self) -> Tensor:
@@ -96,6 +97,17 @@ class ImageSet:
                 f"in {self.origin}, {loose.paths[0]} is in no group ({len(loose):,} such in all)"
             )
         return self.groups
+
+
+def checksums(stored: Tensor, rows: Tensor) -> Tensor:
+    """Return a number for each of these images, by which it can be recognised."""
+    array = stored.cpu().numpy()
+    return torch.tensor([zlib.crc32(array[row]) for row in rows.tolist()], dtype=torch.long)
+
+
+def loose_apart(groups: Tensor) -> Tensor:
+    """Give each image that has no group one of its own."""
+    return groups.where(groups >= 0, -1 - torch.arange(len(groups)))
 
 
 def _shuffled(count: int) -> Tensor:
@@ -126,13 +138,13 @@ def sample_rows(total: int, groups: Tensor | None, count: int) -> Tensor:
     return _shuffled(int(pieces.max()) + 1)[pieces].argsort(stable=True)[:count].sort().values
 
 
-def held_out(total: int, groups: Tensor | None) -> Tensor:
-    """Mark about a tenth of the rows, and up to about 10,000, for validation.
+def held_out(total: int, groups: Tensor | None, share: float = 0.1) -> Tensor:
+    """Mark about `share` of the rows, and up to about 10,000, for validation.
 
     With 20 or more groups of several members, these are whole groups, at least four. Otherwise they
     are images from each group that can spare some. The choice does not depend on any seed.
     """
-    share = min(0.1, _MOST_HELD_OUT / max(total, 1))
+    share = min(share, _MOST_HELD_OUT / max(total, 1))
     groups = torch.zeros(total, dtype=torch.long) if groups is None else groups
     ranks, sizes = ranks_in_group(groups)
     ids = groups[sizes > 1].unique()

@@ -29,7 +29,9 @@ def list_folder(root: Path) -> Listing:
         others = f", only {_some(skipped)}" if skipped else ""
         raise ValueError(f"{root} has no PNG, JPEG, PGM, BMP, GIF, TIFF or WebP images{others}")
     if skipped:
-        warnings.warn(f"in {root}, left out as hidden or no image: {_some(skipped)}", stacklevel=1)
+        warnings.warn(
+            f"in {root}, left out as hidden, a run or no image: {_some(skipped)}", stacklevel=1
+        )
     groups = [_canonical(path.partition("/")[0]) if "/" in path else "" for path in paths]
     return Listing(root, paths, groups if any(groups) else None, {})
 
@@ -41,7 +43,7 @@ def _walk(root: Path, prefix: str, skipped: list[str], above: set[Path]) -> Iter
         name = entry.name.lower()
         if name in _STRAY or name.startswith("._"):
             continue
-        if name.startswith("."):
+        if name.startswith(".") or (entry.is_dir() and _is_ours(entry.path)):
             skipped.append(prefix + entry.name)
         elif entry.is_dir():
             if (real := Path(entry.path).resolve()) not in above:  # a link may lead back up
@@ -50,6 +52,13 @@ def _walk(root: Path, prefix: str, skipped: list[str], above: set[Path]) -> Iter
             yield prefix + entry.name
         else:
             skipped.append(prefix + entry.name)
+
+
+def _is_ours(folder: str) -> bool:
+    """The figures of a run or a report are no data."""
+    return os.path.exists(f"{folder}/metrics.json") and any(
+        os.path.exists(f"{folder}/{name}") for name in ("report.html", "model.safetensors")
+    )
 
 
 def _some(names: list[str]) -> str:

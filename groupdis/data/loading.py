@@ -2,6 +2,7 @@
 
 import os
 import statistics
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -38,7 +39,13 @@ def load_images(
     """
     if channels not in (None, 1, 3):
         raise ValueError(f"channels must be 1 or 3, got {channels}")
-    sides = (size, size) if isinstance(size, int) else None if size is None else tuple(size)
+    sides = (
+        (size, size)
+        if isinstance(size, int | np.integer)
+        else None
+        if size is None
+        else tuple(size)
+    )
     if sides and not (len(sides) == 2 and min(sides) >= 1 and max(sides) <= LONGEST_SIDE):
         raise ValueError(f"the size must be one or two numbers in [1, {LONGEST_SIDE}], got {size}")
     file = Path(data) if isinstance(data, str | os.PathLike) else None
@@ -53,13 +60,13 @@ def load_images(
     if isinstance(reader, readers.Items) and reader.groups:
         listed_groups = [reader.groups.get(i, "") for i in range(reader.count)]
     origin = str(file or "the data")
-    groups = listed_groups if groups is None else as_numpy(groups)
+    groups = listed_groups if groups is None else groups
     columns |= {name: as_numpy(values) for name, values in (factors or {}).items()}
     for name, values in [("groups", groups), *columns.items()]:
-        if values is not None and (count := len(np.atleast_1d(values))) != len(stored):
+        if values is not None and (count := len(np.atleast_1d(as_numpy(values)))) != len(stored):
             raise ValueError(f"{origin} has {len(stored):,} images but {count:,} of {name!r}")
     ids, names = (None, []) if groups is None else as_groups(groups)
-    known = {name: as_factor(values) for name, values in columns.items()}
+    known = {name: as_factor(name, values) for name, values in columns.items()}
     return ImageSet(stored, torch.arange(len(stored)), ids, known, names, paths, origin)
 
 
@@ -78,6 +85,8 @@ def _open(data: Any) -> tuple[readers.Reader, Cache | None, list[str] | None, An
         return readers.Arrays(data), None, None, None, {}
     if isinstance(data, Path) and data.suffix.lower() in pixels.SUFFIXES and not data.is_dir():
         data = [data]
+    if isinstance(data, Iterator):
+        data = list(data)
     if isinstance(data, list | tuple) and data and isinstance(data[0], str | os.PathLike):
         paths = list(map(os.fspath, data))
         return readers.Files(paths), None, paths, None, {}
@@ -99,8 +108,16 @@ def _open_npz(path: Path) -> tuple[readers.Reader, Cache, list[str] | None, Any,
         if "images" not in archive:
             raise ValueError(f"there is no array 'images', only {archive.files}")
         reader = readers.Npz(path)
-        groups = archive.get("groups")
-        others = {name: archive[name] for name in archive if name not in ("images", "groups")}
+        others = {}
+        for name in (name for name in archive if name != "images"):
+            try:
+                others[name] = archive[name]
+            except ValueError:  # only a pickle could restore it
+                message = f"{name!r} holds Python objects; save numbers, or text by .astype(str)"
+                if name == "groups":
+                    raise ValueError(message) from None
+                warnings.warn(f"in {path}, left out: {message}", stacklevel=1)
+    groups = others.pop("groups", None)
     columns = {n: a for n, a in others.items() if a.ndim in (1, 2) and len(a) == reader.count}
     named = columns.pop("paths").astype(str).tolist() if "paths" in columns else None
     return reader, Cache(path, [str(path)]), named, groups, columns

@@ -86,7 +86,13 @@ class Files(Reader):
 
 class Arrays(Reader):
     def __init__(self, arrays: Any) -> None:
-        self.arrays = pixels.channels_first(as_numpy(arrays))
+        arrays = as_numpy(arrays)
+        if arrays.ndim == 3 and 3 in (arrays.shape[0], arrays.shape[2]):
+            raise ValueError(
+                f"shape {arrays.shape} may be one colour image or several grey ones: "
+                "give images[None] for the first, or images[:, None] for the second"
+            )
+        self.arrays = pixels.channels_first(arrays)
         self.count = len(self.arrays)
 
     def _raw(self, size: int) -> Iterator[np.ndarray]:
@@ -137,6 +143,9 @@ class Items(Reader):
     """A Dataset of images, or of (image, group, ...). `runs` collects the groups as it goes."""
 
     def __init__(self, dataset: Any) -> None:
+        if isinstance(dataset, DataLoader):
+            raise TypeError("give the DataLoader's .dataset, not the loader")
+        dataset = [dataset] if isinstance(dataset, Image.Image) else dataset
         self.dataset = list(dataset) if isinstance(dataset, IterableDataset) else dataset
         self.count = len(self.dataset)
         self.groups: dict[int, Any] = {}
@@ -146,10 +155,12 @@ class Items(Reader):
     def _image(self, position: int) -> Image.Image:
         image = self.dataset[position]
         if isinstance(image, dict):
-            image = [image[key] for key in ("image", "group") if key in image or key == "image"]
+            if "image" not in image:
+                raise ValueError(f"item {position} has no key 'image', only {list(image)}")
+            image = [image[key] for key in ("image", "group") if key in image]
         if isinstance(image, tuple | list):
             image, *labels = image
-            if labels:
+            if labels and as_numpy(labels[0]).size == 1:
                 self.groups[position] = as_numpy(labels[0]).item()
         try:
             if isinstance(image, Image.Image):

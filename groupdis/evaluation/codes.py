@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from groupdis.data.factors import UNKNOWN, as_factor, as_groups, is_known
-from groupdis.data.imageset import fellows, held_out, ranks_in_group, sample_rows
+from groupdis.data.factors import UNKNOWN, as_factor, as_groups, as_numpy, is_known
+from groupdis.data.imageset import fellows, held_out, loose_apart, ranks_in_group, sample_rows
 from groupdis.evaluation import metrics, probes
 from groupdis.evaluation.probes import Labelled
 from groupdis.evaluation.verdicts import OTHER, Reading, Verdict, verdict
 
 MOST_FITTED, MOST_TESTED, MOST_RANKED = 60_000, 10_000, 4_000
-_MOST_CLASSES, _FEWEST_TESTED = 100, 8
+_MOST_CLASSES, _FEWEST_TESTED, _ENOUGH_TESTED = 100, 8, 30
 DIRECTIONS = {"group_in_instance": "group", "instance_in_group": "instance"}
 
 
@@ -69,8 +69,10 @@ def score_codes(
     """
     named = {"z": instance} if group is None else {"instance": instance, "group": group}
     codes = {name: _as_codes(name, values) for name, values in named.items()}
-    ids = None if groups is None else as_groups(groups)[0]
-    known = {name: as_factor(values) for name, values in (factors or {}).items()}
+    ids = None if groups is None else loose_apart(as_groups(groups)[0])
+    known = {name: as_factor(name, values) for name, values in (factors or {}).items()}
+    if ids is not None and group_title in known:
+        raise ValueError(f"a factor cannot be called {group_title!r}, as the groups are")
     count = len(instance)
     tested = held_out(count, ids) if test is None else torch.as_tensor(test).cpu()
     for name, values in [*codes.items(), ("groups", ids), ("test", tested), *known.items()]:
@@ -78,8 +80,8 @@ def score_codes(
             raise ValueError(f"there are {count:,} codes but {len(values):,} rows of {name!r}")
     if tested.dtype is not torch.bool:
         raise TypeError(f"test must hold a bool for each row, got {tested.dtype}")
-    if ids is not None:  # an image without a group is a group of its own
-        ids = ids.where(ids >= 0, -1 - torch.arange(count))
+    if isinstance(shared, str):
+        shared = [shared]
     if shared is None:
         shared = [name for name in known if ids is not None and _agreed(known[name], ids)]
     elif missing := set(shared) - set(known):
@@ -95,7 +97,11 @@ def score_codes(
         _Task(name, "group" if name in shared else "instance", values, ids, fit, test)
         for name, values in known.items()
     ]
-    tasks += [] if ids is None else [_group_task(group_title, ids, fit, test)]
+    if ids is not None:
+        tasks.append(_group_task(group_title, ids, fit, test))
+        if len(tasks[-1].test) < _ENOUGH_TESTED:
+            tasks[-1] = _group_task(group_title, ids, fit[:0], torch.cat([fit, test]))
+            found.notes.append(f"Few images were held out, so “{group_title}” was probed on all.")
     for task in tqdm(tasks, "probing", delay=1, disable=not progress):
         reading = _read(codes, task)
         if isinstance(reading, str):
@@ -110,18 +116,21 @@ def score_codes(
         rows = sample_rows(count, None, max(1_000, 20_000 // max(4, len(probed))))
         joint, probed = torch.cat(list(codes.values()), dim=1)[rows], [v[rows] for v in probed]
         found.scores |= {"mig": metrics.mig(joint, probed)} | metrics.dci(joint, probed)
-    faults = _faults(codes, [r for r in found.readings if r.factor == group_title])
+    of_group = [reading for reading in found.readings if reading.factor == group_title]
+    faults = _faults(codes, of_group) if count >= _FEWEST_TESTED else []
+    read = {reading.factor for reading in found.readings}
     for direction, home in DIRECTIONS.items():
+        skipped = [task.name for task in tasks if task.home == home and task.name not in read]
         found.verdicts[direction] = (
             Verdict("not measured", "There is only one code.")
             if group is None
-            else verdict(home, found.readings, faults)
+            else verdict(home, found.readings, skipped, faults)
         )
     return found
 
 
 def _as_codes(name: str, values: Any) -> Tensor:
-    codes = torch.as_tensor(values).detach().cpu().float()
+    codes = torch.from_numpy(as_numpy(values).astype("float32"))
     if codes.ndim != 2 or not codes.numel():
         raise ValueError(f"the {name} codes must have shape (N, D), got {tuple(codes.shape)}")
     if not codes.isfinite().all():
@@ -167,7 +176,7 @@ def _read(codes: dict[str, Tensor], task: _Task) -> Reading | str:
     if ids is not None and home == "group" and not torch.isin(ids[test], ids[fit]).any():
         samples = len(ids[test].unique())  # members of an unseen group all give the same answer
     if min(len(fit), samples) < _FEWEST_TESTED:
-        return "too few images or groups to test on"
+        return f"it needs {_FEWEST_TESTED} held-out images or groups, and has {samples}"
     if not all(metrics.varying(targets[rows]).any() for rows in (fit, test)):
         return "it takes only one value"
     if not numeric and torch.isin(targets[test], targets[fit]).float().mean() < 0.5:

@@ -1,6 +1,7 @@
 """Measures of codes that need no probe: retrieval, variance, the prior, MIG and DCI."""
 
 import math
+import warnings
 from collections.abc import Sequence
 
 import numpy as np
@@ -97,7 +98,9 @@ def dci(codes: Tensor, factors: Sequence[Tensor]) -> dict[str, float]:
             continue
         kind = RandomForestRegressor if factor.is_floating_point() else RandomForestClassifier
         forest = kind(5, max_leaf_nodes=128, max_features=None, random_state=0)
-        forest.fit(codes[fit].numpy(), factor[fit].flatten().numpy())
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The number of unique classes")
+            forest.fit(codes[fit].numpy(), factor[fit].flatten().numpy())
         predicted = torch.tensor(forest.predict(codes[test].numpy())).view_as(factor[test])
         floor = chance(factor[test])
         gains.append(max(0, score(factor[test], predicted) - floor) / max(1 - floor, 1e-9))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,12 +10,14 @@ from sklearn.decomposition import PCA
 from torch import Tensor
 
 from groupdis.data import ImageSet, as_image_set
+from groupdis.data.factors import joined
 from groupdis.data.feed import reseed
-from groupdis.data.imageset import fellows
+from groupdis.data.imageset import checksums, fellows, loose_apart
 from groupdis.evaluation import metrics
 from groupdis.evaluation.codes import MOST_FITTED, MOST_RANKED, MOST_TESTED, Evaluation, score_codes
 from groupdis.models import Codes, GroupModel, Model
 from groupdis.pictures import psnr
+from groupdis.training import runs
 
 _MOST_VALUES = 1 << 28  # of the images that are encoded: larger images, smaller samples
 
@@ -28,14 +31,20 @@ def fixed_draws(model: Model) -> Iterator[None]:
         yield
 
 
-def evaluate(model: Model, images: Any, test: Any = None, progress: bool = True) -> Evaluation:
-    """Score `model` on `test`, with probes fitted on `images`. Both are as `load_images` takes.
+def evaluate(
+    model: Model | Path | str, images: Any, test: Any = None, progress: bool = True
+) -> Evaluation:
+    """Score a model or a run on `test`, with probes fitted on `images`.
 
-    Without `test`, `images` is split as training splits it. Large sets are sampled.
+    Both are as `load_images` takes them; use it to give groups and factors to arrays. Without
+    `test`, a model's `images` are split as training splits them, and a run's by `unseen_apart`.
+    Large sets are sampled.
     """
+    run, model = (None, model) if isinstance(model, Model) else (Path(model), runs.load(model))
+    assert isinstance(model, Model)
     train = as_image_set(images, model.image_shape, progress)
     if test is None:
-        train, test = train.split()
+        train, test = train.split() if run is None else unseen_apart(run, train)
     test = as_image_set(test, model.image_shape, progress)
     if not len(test):
         return _unmeasured(model, train)
@@ -65,23 +74,35 @@ def evaluate(model: Model, images: Any, test: Any = None, progress: bool = True)
     return found
 
 
+def unseen_apart(run: Path, images: ImageSet) -> tuple[ImageSet, ImageSet]:
+    """Return images to fit probes on, and others, if any, that `run` was not trained on."""
+    seen = torch.isin(checksums(images.stored, images.rows), runs.read_seen(run))
+    if 2 * seen.sum() >= len(images):
+        return images.subset(seen), images.subset(~seen)
+    return images.subset(~seen).split(share=1 / 3)
+
+
 def _unmeasured(model: Model, images: ImageSet) -> Evaluation:
     images = images.sample(MOST_TESTED)
     codes = model.encode_all(images, False)
-    found = score_codes(*codes.values(), test=torch.zeros(len(images), dtype=torch.bool))
+    nothing = torch.zeros(len(images), dtype=torch.bool)
+    found = score_codes(*codes.values(), **_labels(images), test=nothing)
     found.scores = picture_scores(model, images, codes)
-    found.notes.append("No image could be held out, so PSNR is that of the training images.")
+    found.notes.insert(0, "No image could be held out: the model may have been trained on all.")
     return found
 
 
-def _labels(train: ImageSet, test: ImageSet) -> dict[str, Any]:
-    """Join the groups and factors of two sets, which may number their groups differently."""
-    kinds = [{name: v.dtype for name, v in part.factors.items()} for part in (train, test)]
-    if kinds[0] != kinds[1]:
-        raise ValueError(f"the two sets must have the same factors, got {kinds[0]} and {kinds[1]}")
-    factors = {name: torch.cat([train.factors[name], test.factors[name]]) for name in test.factors}
-    first, second = train.group_labels, test.group_labels
-    return {"groups": first + second if first and second else None, "factors": factors}
+def _labels(*sets: ImageSet) -> dict[str, Any]:
+    """Join the groups and factors of sets, which may number their groups differently."""
+    names = [sorted(part.factors) for part in sets]
+    if names[0] != names[-1]:
+        raise ValueError(f"the two sets must have the same factors, got {names[0]} and {names[-1]}")
+    factors = {
+        name: joined(name, [part.factors[name] for part in sets]) for name in sets[0].factors
+    }
+    labels = [part.group_labels for part in sets]
+    groups = [name for some in labels for name in some or ()] if all(labels) else None
+    return {"groups": groups, "factors": factors}
 
 
 def picture_scores(model: Model, test: ImageSet, codes: dict[str, Tensor]) -> dict[str, float]:
@@ -118,7 +139,8 @@ def _pixel_retrieval(train: ImageSet, test: ImageSet) -> dict[str, float]:
     fitted, test = flat(train.sample(MOST_RANKED)), test.sample(MOST_RANKED)
     assert test.groups is not None
     pca = PCA(min(16, *fitted.shape), svd_solver="randomized", random_state=0).fit(fitted.numpy())
-    top, precision = metrics.retrieval(torch.tensor(pca.transform(flat(test).numpy())), test.groups)
+    components = torch.tensor(pca.transform(flat(test).numpy()))
+    top, precision = metrics.retrieval(components, loose_apart(test.groups))
     return {"retrieval_pixel_pca": top, "retrieval_map_pixel_pca": precision}
 
 

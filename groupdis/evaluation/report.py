@@ -95,12 +95,19 @@ def summary(evaluation: Evaluation) -> str:
 
 
 def write_report(
-    folder: Path | str, evaluation: Evaluation, model: Model | None = None, images: Any = None
+    folder: Path | str,
+    evaluation: Evaluation,
+    model: Model | None = None,
+    images: Any = None,
+    run: Path | None = None,
 ) -> Path:
-    """Write report.html and add the scores to metrics.json. `model` on `images` adds pictures."""
+    """Write report.html and add the scores to metrics.json.
+
+    `model` on `images` adds pictures. The loss curves are those of `run`, by default `folder`.
+    """
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    metrics = runs.read_metrics(folder)
+    metrics = runs.read_metrics(run or folder)
     shown: list[Picture] = []
     if losses := dict(metrics.get("losses", {})):
         steps = losses.pop("step")
@@ -184,7 +191,7 @@ def _embeddings(model: Model, images: ImageSet) -> list[Picture]:
     codes = model.encode_all(images, progress=False)
     colorings = {} if images.groups is None else {images.group_title: images.groups}
     colorings |= {name: v for name, v in images.factors.items() if is_known(v).sum() > 2}
-    shown = []
+    shown: list[Picture] = []
     for name, values in list(colorings.items())[:3] or [("", torch.zeros(len(images)).long())]:
         known = is_known(values)
         planes = {f"{code} code": points[known] for code, points in codes.items()}

@@ -32,16 +32,24 @@ class Reading(NamedTuple):
         """The score from the wrong code above which it leaks."""
         return self.chance + max(TOLERANCE * (self.best(self.home) - self.chance), self.margin)
 
+    @property
+    def telling(self) -> bool:
+        """Whether a leak of a third of what the right code gives away would have shown."""
+        return 3 * self.margin < self.best(self.home) - self.chance
+
 
 class Verdict(NamedTuple):
     result: str  # "pass", "fail" or "not measured"
     reason: str
 
 
-def verdict(home: str, readings: Sequence[Reading], faults: Sequence[str]) -> Verdict:
+def verdict(
+    home: str, readings: Sequence[Reading], skipped: Sequence[str], faults: Sequence[str]
+) -> Verdict:
     """Say whether what belongs in the code `home` is kept out of the other one.
 
-    `faults` are reasons why a code is empty. An empty code leaks nothing, which proves nothing.
+    `skipped` names factors of that code that could not be probed. `faults` are reasons why a code
+    is empty. An empty code leaks nothing, which proves nothing.
     """
     if faults:
         return Verdict("fail", " ".join(faults))
@@ -56,13 +64,21 @@ def verdict(home: str, readings: Sequence[Reading], faults: Sequence[str]) -> Ve
 
     if leaks := [reading for reading in tested if reading.best(other) > reading.limit]:
         return Verdict("fail", f"The {other} code leaks {told(leaks)}.")
-    if kept := [reading for reading in tested if reading.best(home) > reading.limit]:
-        return Verdict("pass", f"No leak was found. The {other} code gives {told(kept)}.")
+    unclear = [reading for reading in tested if not reading.telling]
+    if doubts := [r for r in unclear if r.best(other) > r.chance + r.margin / 2]:
+        reason = f"It may leak, but too few images were tested to tell: {told(doubts)}."
+        return Verdict("not measured", reason)
+    untested = ", ".join(f"“{name}”" for name in [*(r.factor for r in unclear), *skipped])
+    if kept := [reading for reading in tested if reading.telling]:
+        rest = f" Nothing can be said of {untested}." if untested else ""
+        return Verdict("pass", f"No leak was found. The {other} code gives {told(kept)}.{rest}")
     if tested:
-        names = ", ".join(f"“{reading.factor}”" for reading in tested)
-        return Verdict("not measured", f"Neither code gives {names} away beyond luck.")
+        reason = f"On this few images, even the {home} code is too near chance: {told(tested)}."
+        return Verdict("not measured", reason)
+    if skipped:
+        return Verdict("not measured", f"{untested} could not be probed; the notes say why.")
     needed = {
         "instance": "a known factor that varies within groups, such as a further CSV column",
         "group": "group ids, or a known factor that a group's members share",
     }
-    return Verdict("not measured", f"This needs {needed[home]}, and enough images to test on.")
+    return Verdict("not measured", f"This needs {needed[home]}.")

@@ -123,7 +123,8 @@ class GroupAAE(GroupModel):
         self.active.narrow(own, theirs)
         if self.flow is not None and self.separator.leaves_leak_to_flow():
             instance, _, theirs = self._fellows_codes(source, 250_000)
-            precision = (self.active.signal / self.active.noise)[: self.dims[0]]
+            precision = self.active.signal[: self.dims[0]] / self.active.noise[: self.dims[0]]
+            precision = precision if self.stochastic else instance.var(0)
             steps = min(steps * 3 // 4, 15_000)
             self.flow.fit(torch.cat([instance, theirs], dim=1), precision, steps, progress)
 
@@ -141,7 +142,7 @@ class GroupAAE(GroupModel):
         if min(source.groups_per_batch, source.members) < 2:
             raise ValueError(
                 "separating the codes needs at least 2 groups of 2 members in a batch, "
-                f"got {source.groups_per_batch} of {source.members}"
+                f"got {source.groups_per_batch} of {source.members}; use a larger batch size"
             )
 
     def _fitted_flow(self) -> Flow | None:

@@ -1,6 +1,7 @@
 """The run folder: JSON and safetensors only, so opening one executes nothing from it."""
 
 import json
+import warnings
 import zlib
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from groupdis.training.settings import FREE_ON_RESUME, resolve_device
 
 FORMAT = 1
 CONFIG, METRICS, REPORT = "config.json", "metrics.json", "report.html"
-WEIGHTS, STATE = "model.safetensors", "state.safetensors"
+WEIGHTS, STATE, SEEN = "model.safetensors", "state.safetensors", "seen.safetensors"
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -43,9 +44,9 @@ def _checksum(tensors: dict[str, Tensor]) -> str:
     return f"{total:08x}"
 
 
-def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
+def write_tensors(path: Path, tensors: dict[str, Tensor], **notes: str) -> None:
     plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-    write_atomically(path, safetensors.torch.save(plain, {"crc32": _checksum(plain)}))
+    write_atomically(path, safetensors.torch.save(plain, {"crc32": _checksum(plain)} | notes))
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
@@ -60,6 +61,11 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
     if expected not in (None, _checksum(tensors)):
         raise ValueError(f"{path} is damaged: its checksum is wrong")
     return tensors
+
+
+def read_seen(run: Path) -> Tensor:
+    """Return the checksums of the images that the run was trained on."""
+    return read_tensors(run / SEEN)["checksums"]
 
 
 def read_config(run: Path) -> dict:
@@ -81,7 +87,11 @@ def read_config(run: Path) -> dict:
 
 
 def require_unused(run: Path) -> None:
-    if any((run / name).exists() for name in (CONFIG, WEIGHTS, STATE, METRICS, REPORT)):
+    if any((run / name).exists() for name in (METRICS, REPORT)) and not (run / CONFIG).exists():
+        raise FileExistsError(f"{run} already holds a report; choose another folder")
+    if run.is_file():
+        raise FileExistsError(f"{run} is a file, but a run needs a folder")
+    if any((run / name).exists() for name in (CONFIG, WEIGHTS, STATE)):
         raise FileExistsError(f"{run} already holds a run; resume it or choose another folder")
 
 
@@ -91,13 +101,15 @@ def begin(run: Path, config: dict, resume: bool) -> dict[str, Tensor] | None:
     state = None
     if resume:
         before, now = _fixed(read_config(run)), _fixed(json.loads(json.dumps(config)))
-        for name, value in now.items():
-            if before.get(name) != value:
-                if name == "data":
-                    raise ValueError(f"cannot resume {run}: it was trained on other data")
-                raise ValueError(
-                    f"cannot resume {run}: its {name} was {before.get(name)} and is now {value}"
-                )
+        # Other data often changes the defaults, and another batch changes the data's digest.
+        if changed := [name for name, value in now.items() if before.get(name) != value]:
+            reasons = [
+                "it was trained on other data, or other batches of it"
+                if name == "data"
+                else f"its {name} was {before.get(name)} and is now {now[name]}"
+                for name in changed[:2]
+            ]
+            raise ValueError(f"cannot resume {run}: {'; '.join(reasons)}")
         # With neither file, the run was killed before its first checkpoint.
         if (run / STATE).exists() or (run / WEIGHTS).exists():
             state = read_tensors(run / STATE)
@@ -113,7 +125,7 @@ def begin(run: Path, config: dict, resume: bool) -> dict[str, Tensor] | None:
 def _fixed(config: dict) -> dict:
     settings = {k: v for k, v in config["settings"].items() if k not in FREE_ON_RESUME}
     named = {name: config[name] for name in ("model", "batch_size")}
-    return named | config["arguments"] | settings | {"data": config["data"]}
+    return {"data": config["data"]} | named | config["arguments"] | settings
 
 
 def load(run: Path | str, device: torch.device | str = "cpu") -> Any:
@@ -129,4 +141,7 @@ def load(run: Path | str, device: torch.device | str = "cpu") -> Any:
         raise ValueError(
             f"{run} is damaged: its {CONFIG} and {WEIGHTS} disagree: {error!r}"
         ) from error
+    with safetensors.safe_open(run / WEIGHTS, "pt") as file:
+        if stopped := (file.metadata() or {}).get("unfinished"):
+            warnings.warn(f"{run} is unfinished, at {stopped}; resume it first", stacklevel=2)
     return model.to(resolve_device(device)).eval()

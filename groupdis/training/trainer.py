@@ -14,6 +14,7 @@ from tqdm import tqdm
 from groupdis import ops
 from groupdis.data import Feed, Source
 from groupdis.data.feed import reseed
+from groupdis.data.imageset import checksums
 from groupdis.models import Model
 from groupdis.nn.optimizer import Optimizer
 from groupdis.training import runs
@@ -219,7 +220,9 @@ class Trainer(Generic[AnyModel]):
         if not self._finished:
             runs.write_tensors(run / runs.STATE, state)
         runs.write_losses(run, self.losses())
-        runs.write_tensors(run / runs.WEIGHTS, self._weights())
+        stopped = f"step {self.steps_done:,} of {self.settings.steps:,}"
+        notes = {} if self._finished else {"unfinished": stopped}
+        runs.write_tensors(run / runs.WEIGHTS, self._weights(), **notes)
         if self._finished:
             runs.write_tensors(run / runs.STATE, state)
 
@@ -234,6 +237,8 @@ class Trainer(Generic[AnyModel]):
                 "notes": self.notes,
             }
             if (state := runs.begin(run, config, resume)) is None:
+                seen = checksums(self.source.images, self.source.stored_rows)
+                runs.write_tensors(run / runs.SEEN, {"checksums": seen})
                 return None
             for name, tensor in self._live_state().items():
                 tensor.copy_(state[name])
