@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from math import prod
 
 import torch
 from torch import Tensor, nn
@@ -85,11 +86,10 @@ class GroupAAE(GroupModel):
         self.flow = Flow(*self.dims, as_network(flow)) if flow and separate and standard else None
         weights = {"reconstruction": 1.0, "discriminator": 1.0, "generator": 1.0}
         if separate:
+            # A sum over many pixels would outweigh what keeps the codes apart.
+            weights["reconstruction"] = 1.5 * min(1, 4096 / prod(self.image_shape))
             # The KL terms already pull toward a Gaussian; any other shape is up to the adversary.
-            weights |= {
-                "reconstruction": 1.5,
-                "generator": 0.3 if isinstance(prior, GaussianPrior) else 10,
-            }
+            weights["generator"] = 0.3 if isinstance(prior, GaussianPrior) else 10
             weights |= {"instance_kl": 1, "group_kl": 0.25, "contrast": 20, "spread": 20}
             weights |= {"kinship": 5, "leak": 2, "pressure": 10, "pair_critic": 1}
             # At full weight from the start, these would empty a code before it is used.

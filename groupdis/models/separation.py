@@ -91,7 +91,9 @@ class Separator(nn.Module):
             self.within.lerp_(within.detach().to(self.within.dtype), 0.01)
         leak = pairing.confidence(scores)
         kinship = (instance * their_instance * paired).sum(1).mean()
-        pressure = (1 + 10 * self.leak.clamp(0, 0.4)) * ~self.leaves_leak_to_flow()
+        # Pressing harder helps only where one image tells its group code, which can then take over.
+        harder = 10 * self.leak.clamp(0, 0.4) * (self.within < _TIGHT)
+        pressure = (1 + harder) * ~self.leaves_leak_to_flow()
         return {
             "contrast": pairing.error(nearness),
             "spread": _NEAR * (distance / _NEAR).log1p().mean(),
