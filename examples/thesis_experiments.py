@@ -1,6 +1,7 @@
 """The thesis's experiments: its questions Q1 to Q4, those it leaves open, and other methods.
 
-Every model makes the same number of steps, by default 3,000. --resume reuses finished ones.
+A model makes 2,000 steps, or 5,000 if it is a VAE, which needs them to find hue. --resume reuses
+finished ones.
 """
 
 import time
@@ -93,11 +94,12 @@ def questions(model: GroupModel, sets: list[ImageSet], **how: float) -> dict[str
 @commands.training_command("thesis-experiments")
 def main(job: commands.Job, data: Path | None, download: bool, only: tuple[str, ...]) -> None:
     train, test = commands.digits(data, download)
-    steps, colored = job.steps or 3000, [digits.colored(train, 0), digits.colored(test, 1)]
+    colored = [digits.colored(train, 0), digits.colored(test, 1)]
     tables: dict[str, dict[str, dict[str, float]]] = {"color": {}, "digit": {}, "questions": {}}
     curves = {}
     for name in only or MODELS:
         preset, arguments, shared = MODELS[name]
+        steps = job.steps or (5000 if preset.endswith("vae") else 2000)
         part, start = replace(job.within(name), steps=steps), time.perf_counter()
         images = train.images if shared == "color" else digits.by_digit(train)
         trainer = recipes.grouped(images, preset=preset, model=arguments, **part.settings)

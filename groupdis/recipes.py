@@ -57,9 +57,9 @@ GROUP_PRESETS = {
         (16, 4),
         replace(_GROUP_SETTINGS, learning_rate=1e-3),
     ),
-    "mlvae": GroupPreset(partial(GroupVAE, pooling="product"), (16, 4), _GROUP_SETTINGS),
-    "gvae": GroupPreset(partial(GroupVAE, pooling="average"), (16, 4), _GROUP_SETTINGS),
-    "mean-vae": GroupPreset(partial(GroupVAE, pooling="samples"), (16, 4), _GROUP_SETTINGS),
+    "mlvae": GroupPreset(partial(GroupVAE, pooling="product"), (8, 8), _GROUP_SETTINGS),
+    "gvae": GroupPreset(partial(GroupVAE, pooling="average"), (8, 8), _GROUP_SETTINGS),
+    "mean-vae": GroupPreset(partial(GroupVAE, pooling="samples"), (8, 8), _GROUP_SETTINGS),
 }
 _FEW_IMAGES, _FEW_GROUPS = 5_000, 100
 

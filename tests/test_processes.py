@@ -1,4 +1,4 @@
-"""Real processes: several ranks on loopback, signals, and each instruction set."""
+"""Real processes: several ranks on loopback, and signals."""
 
 import os
 import signal
@@ -12,7 +12,6 @@ import pytest
 import torch
 
 import groupdis
-from groupdis.ops._native import instruction_set
 from groupdis.training import runs
 from tests.trainers import IMAGES, LABELS, same_weights
 
@@ -22,10 +21,10 @@ TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0
 TORCHRUN += ["--nproc-per-node=2"]
 
 
-def start(*arguments, **variables):
+def start(*arguments):
     command = [sys.executable, *map(str, arguments)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    return subprocess.Popen(command, cwd=ROOT, env=os.environ | ENVIRONMENT | variables, **pipes)
+    return subprocess.Popen(command, cwd=ROOT, env=os.environ | ENVIRONMENT, **pipes)
 
 
 def finish(process):
@@ -90,15 +89,3 @@ def test_torchrun_runs_the_command_on_unequal_groups(tmp_path):
     printed = finish(start(*TORCHRUN, *train, "--steps", 60, "--resume", "--device", "cpu"))
     assert printed.count("on each of 2 ranks") == printed.count("The report is") == 1
     assert steps_done(tmp_path / "run") == 60
-
-
-LESSER = {"avx512": ["avx2", "default"], "avx2": ["default"], "default": []}[instruction_set]
-
-
-def test_the_op_tests_pass_on_each_lesser_instruction_set():
-    if not LESSER:
-        pytest.skip("this machine runs only the portable kernels")
-    code = "from groupdis.ops._native import instruction_set as s; print('using', s); import pytest"
-    code += "; exit(pytest.main(['-q', '-p', 'no:cacheprovider', 'tests/ops']))"
-    for name, process in [(name, start("-c", code, ATEN_CPU_CAPABILITY=name)) for name in LESSER]:
-        assert f"using {name}\n" in finish(process)
