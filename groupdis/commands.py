@@ -31,6 +31,7 @@ PRESETS = ("default", "thesis", "plain", "mlvae", "gvae", "mean-vae")
 POSITIVE = click.IntRange(min=1)
 PATH = click.Path(path_type=Path)
 _NOT_REMEMBERED = ("out", "resume", "device", "download", "no_report", "tensorboard")
+_IN_SETTINGS = ("steps", "seed")  # a run's settings hold these, however it was started
 
 device_option = click.option("--device", default="auto", help="cpu, cuda, ... [a GPU if present]")
 _TRAINING_OPTIONS = [
@@ -115,7 +116,7 @@ class Job:
 
     def fit(self, trainer: "Trainer") -> bool:
         """Train, and say whether this process should go on to report."""
-        trainer.notes["flags"] = self.flags | {"steps": trainer.settings.steps}
+        trainer.notes["flags"] = self.flags
         say(f"{trainer.describe()}, into {self.out}.")
         start = time.perf_counter()
         writers: list[Any] = []
@@ -152,7 +153,8 @@ def training_command(name: str) -> Callable[[Callable[..., None]], Callable[...,
             if options.get("download"):
                 options["data"] = options["data"] or Path("data")
             kept = [p.name for p in context.command.params if isinstance(p, click.Option)]
-            flags = {n: options[n] for n in kept if n in options and n not in _NOT_REMEMBERED}
+            left_out = _NOT_REMEMBERED + _IN_SETTINGS
+            flags = {n: options[n] for n in kept if n in options and n not in left_out}
             options["flags"] = json.loads(json.dumps(flags, default=os.path.abspath))
             job = Job(**{field.name: options.pop(field.name) for field in fields(Job)})
             with groupdis.ops.backend(job.backend):
@@ -179,7 +181,7 @@ def _located(context: click.Context, name: str) -> dict[str, Any]:
     if not resume:
         runs.require_unused(out)
     config = runs.read_config(out) if (out / runs.CONFIG).exists() else {}
-    saved = {name: config["settings"][name] for name in ("steps", "seed") if config}
+    saved = {name: config["settings"][name] for name in _IN_SETTINGS if config}
     saved |= config.get("notes", {}).get("flags", {})
     return {"out": out} | {
         option.name: option.type_cast_value(context, saved[option.name])
