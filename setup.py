@@ -29,7 +29,8 @@ AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 INSTRUCTION_SETS: dict[str, list[str]] = {"default": []}
 if platform.machine() in {"x86_64", "AMD64"}:
     INSTRUCTION_SETS["avx2"] = AVX2
-    INSTRUCTION_SETS["avx512"] = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq"]
+    # The bf16 instructions are used only where the kernels have found them at run time.
+    INSTRUCTION_SETS["avx512"] = AVX2 + [f"-mavx512{x}" for x in ("f", "bw", "vl", "dq", "bf16")]
 
 # Code for an architecture also runs on later ones with the same major version.
 DEFAULT_ARCHITECTURES = [75, 80, 90, 100, 120]
@@ -79,7 +80,7 @@ class NinjaBuild(build_ext):
         if "clang" not in subprocess.check_output([*cxx, "--version"], text=True):
             cpu += ["-fschedule-insns", "-fsched-pressure"]  # interleave the halves of a Pair
 
-        jobs: dict[str, tuple[list[str], str]] = {}
+        jobs: dict[str, tuple[list[str], list[str]]] = {}
         architectures = cuda_architectures(NVCC) if NVCC else []
         if NVCC:
             # One PTX serves every architecture, which halves the time, and ships for future ones.
@@ -89,16 +90,16 @@ class NinjaBuild(build_ext):
             cuda += [f"-arch={ptx}", f"-code={','.join(codes)}", "-Xptxas=--warn-on-spills"]
             cuda += [f"-Xcompiler={','.join(host)}", f"-Xlinker={keep}"]
             cuda += ["-Xlinker=--exclude-libs,ALL"]  # our cudart stays apart from torch's
-            jobs["_kernels_cuda"] = cuda, "cuda/kernels.cu"
+            jobs["_kernels_cuda"] = cuda, ["cuda/kernels.cu"]
         else:
             print("groupdis: nvcc was not found, so this build has CPU kernels only.")
         for name, flags in INSTRUCTION_SETS.items():
-            jobs[f"_kernels_{name}"] = [*cpu, *flags], "cpu/kernels.cpp"
+            jobs[f"_kernels_{name}"] = [*cpu, *flags], ["cpu/kernels.cpp", "cpu/products.cpp"]
         source_hash = runpy.run_path(str(ROOT / "groupdis/_sources.py"))["source_hash"](CSRC)
         facts = [f'-DGD_SOURCE_HASH="{source_hash}"']
         facts += [f'-DGD_CUDA_ARCHITECTURES="{" ".join(map(str, architectures))}"']
         python = ["-isystem", pybind11.get_include(), "-isystem", sysconfig.get_path("include")]
-        jobs["_C"] = [*cpu, "-O1", *facts, *python], "module.cpp"
+        jobs["_C"] = [*cpu, "-O1", *facts, *python], ["module.cpp"]
 
         folder = Path(self.build_temp).resolve()
         folder.mkdir(parents=True, exist_ok=True)
@@ -106,13 +107,12 @@ class NinjaBuild(build_ext):
         with (folder / "build.ninja").open("w") as file:
             writer = ninja.Writer(file, width=10_000)  # type: ignore[arg-type]
             writer.rule("run", "$line", description="groupdis: compiling $name")
-            for name, (command, source) in jobs.items():
-                target = Path(self.get_ext_fullpath(f"groupdis.{name}")).resolve()
-                line = shlex.join([*command, str(CSRC / source), *link, "-o", str(target)])
+            for name, (command, parts) in jobs.items():
+                target = str(Path(self.get_ext_fullpath(f"groupdis.{name}")).resolve())
+                sources = [str(CSRC / part) for part in parts]
+                line = shlex.join([*command, *sources, *link, "-o", target])
                 variables = {"line": ninja.escape(line), "name": name}
-                writer.build(
-                    [str(target)], "run", [str(CSRC / source), *headers], variables=variables
-                )
+                writer.build([target], "run", [*sources, *headers], variables=variables)
         program = shutil.which("ninja", path=ninja.BIN_DIR) or "ninja"
         subprocess.run([program, "-C", folder], check=True)
 

@@ -3,6 +3,8 @@
 The twins take arguments that `groupdis.ops` has already checked.
 """
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -12,7 +14,7 @@ def accumulation_dtype(tensor: Tensor) -> torch.dtype:
     return torch.float64 if tensor.dtype is torch.float64 else torch.float32
 
 
-def _wide(tensor: Tensor) -> Tensor:
+def widened(tensor: Tensor) -> Tensor:
     return tensor if tensor.itemsize > 2 else tensor.float()
 
 
@@ -32,18 +34,23 @@ def _group_sizes(like: Tensor, groups: Tensor, num_groups: int) -> Tensor:
     return like.new_zeros(num_groups).index_add_(0, groups, like.new_ones(len(groups)))[:, None]
 
 
-def group_mean(z: Tensor, groups: Tensor, num_groups: int | None = None) -> Tensor:
+def group_mean(
+    z: Tensor, groups: Tensor, num_groups: int | None = None, leave_out: bool = False
+) -> Tensor:
     groups, num_groups = number_groups(groups, num_groups)
-    wide = _wide(z)
+    wide = widened(z)
     sizes = _group_sizes(wide, groups, num_groups).clamp_(min=1)
-    return (_group_sums(wide, groups, num_groups) / sizes).index_select(0, groups).to(z.dtype)
+    mean = (_group_sums(wide, groups, num_groups) / sizes).index_select(0, groups)
+    if leave_out:
+        mean = mean + (mean - wide) / (sizes - 1).clamp_(min=1).index_select(0, groups)
+    return mean.to(z.dtype)
 
 
 def pool_gaussians(
     mu: Tensor, logvar: Tensor, groups: Tensor, rule: str, num_groups: int | None = None
 ) -> tuple[Tensor, Tensor]:
     groups, num_groups = number_groups(groups, num_groups)
-    dtype, mu, logvar = mu.dtype, _wide(mu), _wide(logvar)
+    dtype, mu, logvar = mu.dtype, widened(mu), widened(logvar)
     sizes = _group_sizes(mu, groups, num_groups)
     empty = sizes == 0
     if rule == "product":
@@ -61,6 +68,33 @@ def standard_normal(like: Tensor) -> Tensor:
     return torch.randn_like(like)
 
 
+def _sampled(
+    mu: Tensor,
+    logvar: Tensor,
+    noise: Tensor | None,
+    prior_mu: Tensor | None,
+    prior_logvar: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    """Return the sample, and 1 + twice the KL of each of its values."""
+    dtype, mu, logvar = mu.dtype, widened(mu), widened(logvar)
+    sigma = torch.exp(0.5 * logvar)
+    z = torch.addcmul(mu, sigma, standard_normal(mu) if noise is None else noise)
+    if prior_mu is None or prior_logvar is None:
+        terms = mu * mu + sigma * sigma - logvar
+    else:
+        precision = torch.exp(-widened(prior_logvar))
+        terms = ((mu - prior_mu).square() + sigma * sigma) * precision - (logvar - prior_logvar)
+    return z.to(dtype), terms
+
+
+def _kl(terms: Tensor) -> Tensor:
+    return 0.5 * (terms.sum(1) - terms.shape[1])
+
+
+def _mean(terms: Tensor) -> Tensor:
+    return terms.mean() if terms.numel() else terms.sum()
+
+
 def reparameterize(
     mu: Tensor,
     logvar: Tensor,
@@ -69,15 +103,28 @@ def reparameterize(
     prior_mu: Tensor | None = None,
     prior_logvar: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    dtype, mu, logvar = mu.dtype, _wide(mu), _wide(logvar)
-    sigma = torch.exp(0.5 * logvar)
-    z = torch.addcmul(mu, sigma, standard_normal(mu) if noise is None else noise)
-    if prior_mu is None or prior_logvar is None:
-        terms = mu * mu + sigma * sigma - logvar
-    else:
-        precision = torch.exp(-_wide(prior_logvar))
-        terms = ((mu - prior_mu).square() + sigma * sigma) * precision - (logvar - prior_logvar)
-    return z.to(dtype), 0.5 * (terms.sum(1) - mu.shape[1])
+    z, terms = _sampled(mu, logvar, noise, prior_mu, prior_logvar)
+    return z, _kl(terms)
+
+
+def sample_fellows(
+    mu: Tensor,
+    logvar: Tensor,
+    groups: Tensor,
+    group_dims: int,
+    num_groups: int | None,
+    noise: Tensor | None,
+    prior_mu: Tensor | None,
+    prior_logvar: Tensor | None,
+) -> tuple[Tensor, ...]:
+    sizes = [mu.shape[1] - group_dims, group_dims]
+    own_mu, group_mu, own_logvar, group_logvar = *mu.split(sizes, 1), *logvar.split(sizes, 1)
+    pooled = group_mean(torch.cat([group_mu, group_logvar], 1), groups, num_groups, True)
+    group_mu, group_logvar = pooled.split([group_dims, group_dims], 1)
+    mu, logvar = torch.cat([own_mu, group_mu], 1), torch.cat([own_logvar, group_logvar], 1)
+    z, terms = _sampled(mu, logvar, noise, prior_mu, prior_logvar)
+    first, second = (_kl(part) for part in terms.split(sizes, 1))
+    return z, first + second, _mean(first), _mean(second), mu.detach(), logvar.detach()
 
 
 def sample_pool(
@@ -94,7 +141,7 @@ def sample_pool(
 
 
 def reconstruction_loss(logits: Tensor, target: Tensor, likelihood: str = "bernoulli") -> Tensor:
-    logits, count = _wide(logits), max(len(logits), 1)
+    logits, count = widened(logits), max(len(logits), 1)
     target = target.to(logits.dtype)
     if likelihood == "gaussian":
         return F.mse_loss(logits, target, reduction="sum") * (0.5 / count)
@@ -102,8 +149,7 @@ def reconstruction_loss(logits: Tensor, target: Tensor, likelihood: str = "berno
 
 
 def _mean_softplus(logits: Tensor) -> Tensor:
-    terms = F.softplus(_wide(logits), threshold=40)
-    return terms.mean() if terms.numel() else terms.sum()
+    return _mean(F.softplus(widened(logits), threshold=40))
 
 
 def discriminator_loss(real_logits: Tensor, fake_logits: Tensor) -> Tensor:
@@ -112,6 +158,81 @@ def discriminator_loss(real_logits: Tensor, fake_logits: Tensor) -> Tensor:
 
 def generator_loss(fake_logits: Tensor) -> Tensor:
     return _mean_softplus(-fake_logits)
+
+
+def adversarial_losses(
+    for_judges: Sequence[Tensor], for_generator: Sequence[Tensor]
+) -> tuple[Tensor, Tensor]:
+    real, fake = torch.cat(list(for_judges), 1).tensor_split(2)
+    return discriminator_loss(real, fake), generator_loss(
+        torch.cat(list(for_generator), 1)[len(real) :]
+    )
+
+
+def pair_loss(
+    queries: Tensor,
+    keys: Tensor,
+    groups: Tensor,
+    similarity: str,
+    scale: float,
+    target: str,
+    balanced: bool,
+) -> tuple[Tensor, Tensor]:
+    if similarity == "cosine":
+        queries, keys = F.normalize(queries, dim=1), F.normalize(keys, dim=1)
+    scores = (queries @ keys.T).to(queries.dtype)
+    if similarity == "distance":  # up to a constant for each query
+        scores = 2 * scores - keys.square().sum(1)
+    same = groups[:, None] == groups
+    shares = same.sum(1, dtype=scores.dtype).reciprocal() if balanced else scores.new_ones(())
+    votes = torch.where(same, 0, shares)
+    votes.diagonal().fill_(1)
+    total, weighted = votes.sum(1), torch.add(votes.log(), scores, alpha=scale)
+    errors = -weighted.log_softmax(1).diagonal()
+    information = _mean(total.log() - errors.detach())
+    if target == "own":
+        return _mean(errors), information
+    # The own key has one vote, so its error and its score add up to the log of the softmax's sum.
+    gaps = scale * (scores.diagonal() - (scores * votes).sum(1) / total)
+    return _mean(errors + gaps - total.log()), information
+
+
+def compare_fellows(
+    x: Tensor, groups: Tensor, near: float, num_groups: int | None
+) -> tuple[Tensor, ...]:
+    groups, num_groups = number_groups(groups, num_groups)
+    mean = group_mean(x, groups, num_groups, True)
+    sizes = _group_sizes(x, groups, num_groups)[:, 0].index_select(0, groups)
+    distance = (x - mean).square().sum(1) * (1 - 1 / sizes)
+    within = _mean(distance.detach()) / _moments(x.detach())[0].sum().clamp(min=1e-12)
+    product = _mean(torch.where(sizes > 1, (x * mean).sum(1), 0))
+    return mean, product, near * _mean((distance / near).log1p()), within
+
+
+def _moments(x: Tensor) -> tuple[Tensor, Tensor]:
+    return torch.var_mean(x, dim=0, correction=0) if x.numel() else (x.sum(0), x.sum(0))
+
+
+def standardize(x: Tensor, epsilon: float) -> Tensor:
+    variance, mean = _moments(x)
+    return (x - mean) * (variance + epsilon).rsqrt()
+
+
+def track_signal_(
+    signal: Tensor,
+    noise: Tensor,
+    mask: Tensor,
+    mu: Tensor,
+    logvar: Tensor,
+    sizes: Sequence[int],
+    rate: float,
+    share: float,
+    enough: float,
+) -> None:
+    signal.lerp_(_moments(mu)[0], rate)
+    noise.lerp_(logvar.exp().sum(0) / max(len(mu), 1), rate)
+    ratios = (signal / noise).split(list(sizes))
+    mask.copy_(torch.cat([ratio >= (share * ratio.max()).clamp(max=enough) for ratio in ratios]))
 
 
 def drop(x: Tensor, dropout: float) -> Tensor:
@@ -157,7 +278,7 @@ def warp(images: Tensor, maps: Tensor) -> Tensor:
         return images
     # grid_sample measures each axis from -1 to 1, not in pixels.
     height, width = images.shape[2:]
-    wide = _wide(images)
+    wide = widened(images)
     theta = maps.to(wide.dtype, copy=True)
     theta[:, 0] *= 2 / width
     theta[:, 1] *= 2 / height
@@ -198,7 +319,7 @@ def adam_(
 ) -> None:
     torch._fused_adamw_(
         masters or weights,
-        [_wide(grad) for grad in grads],
+        [widened(grad) for grad in grads],
         means,
         squares,
         [],

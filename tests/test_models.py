@@ -9,7 +9,6 @@ from groupdis import VAE, ContextVAE, GroupAAE, GroupVAE, data, nn, ops, recipes
 from groupdis.models import base
 from groupdis.models.active import ActiveDimensions
 from groupdis.models.flow import Flow
-from groupdis.models.separation import Pairing
 from tests.trainers import CNN, IMAGES, MLP
 
 
@@ -81,13 +80,17 @@ def test_an_image_is_decoded_with_its_fellows_group_code():
     torch.testing.assert_close(seen[0], torch.stack([own[rows].mean(0) for rows in fellows]))
 
 
-def test_pairing_by_hand():
-    pairing = Pairing(torch.tensor([4, 4, 4, 7, 9, 9]))
-    guesses, sure = torch.zeros(6, 6), 50 * torch.eye(6)
-    assert pairing.error(guesses).item() == pytest.approx(math.log(3))
-    assert pairing.confidence(guesses).item() == pytest.approx(0, abs=1e-6)
-    assert pairing.error(sure).item() == pytest.approx(0, abs=1e-6)
-    assert pairing.confidence(sure).item() == pytest.approx(100 / 3 - math.log(3))
+@pytest.mark.parametrize("part", ["encoder.convs.1", "encoder.mlp.0", "decoder.convs.0"])
+def test_a_hook_on_one_layer_of_a_fused_stack_takes_effect(part):
+    model, images = GroupAAE((1, 28, 28), network=CNN), IMAGES[:3]
+    before = model.decode(*model.encode(images))
+    layer = model.get_submodule(part)
+    with layer.register_forward_hook(lambda *_: None):
+        torch.testing.assert_close(model.decode(*model.encode(images)), before)
+    with layer.register_forward_hook(lambda _, __, out: 0 * out):
+        pictures = model.decode(*model.encode(images))
+    torch.testing.assert_close(pictures, pictures[:1].expand_as(pictures))
+    assert not torch.allclose(before[0], before[1])
 
 
 def test_faint_dimensions_are_switched_off_but_never_a_whole_code():

@@ -45,7 +45,7 @@ def test_gradcheck_of_layers(device):
 @every_op
 def test_second_derivatives_are_right_or_refused(case, device):
     function, inputs = partial(case, GROUPS.to(device), 5), case.inputs(5, 3, device=device)
-    if case.name == "group_mean":
+    if case.name in ("group_mean", "leave_out"):
         assert torch.autograd.gradgradcheck(function, inputs)
         return
     with pytest.raises(RuntimeError, match="no second derivative"):
@@ -57,21 +57,31 @@ def test_second_derivatives_are_right_or_refused(case, device):
 def kernel_calls(device):
     x, y, z = torch.randn(3, 5, 4, device=device)
     groups, key = GROUPS.to(device), torch.tensor([7], device=device)
-    index = torch.ops.groupdis.group_mean(x, groups, 5)[1]
+    index = torch.ops.groupdis.group_mean(x, groups, 5, False)[1]
     one = torch.ones((), device=device)
     images = torch.randint(256, (4, 1, 3, 3), dtype=torch.uint8, device=device)
+    dense = [y[:4], z[0], z[:3], z[4, :3]], [-1.0, 0.5, 0.0, 0.0], [key]
     return {
-        "group_mean": (x, groups, -1),
-        "group_mean_backward": (x, index),
+        "group_mean": (x, groups, -1, False),
+        "group_mean_backward": (x, index, True),
         "pool_gaussians": (x.bfloat16(), y.bfloat16(), groups, 5, True),
         "pool_gaussians_backward": (x, y, x, y, groups, index, y, z, False),
-        "sample": (x, y, key, z, z, groups, 2, 5),
-        "sample_backward": (x, y[:, 0], x, y, z, y, z, index, 2, True, True),
+        "sample": (x, y, key, z, z, groups, 2, 5, True),
+        "sample_backward": (x, y[:, 0], one, None, x, y, z, y, z, index, 2, True, True, True),
         "reconstruction_loss": (x.T, y.T, False, one, True),
         "adversarial_loss": (x[:, ::2], y, None, True),
         "bias_activation_": (x.clone(), y, z[0], -1.0, 0.5, key),
         "bias_activation_backward": (x, y, z[0], 0.2, 0.5, key, True),
-        "fold_patches_": (torch.zeros(1, 2, 2, 1, device=device), x[:4].clone()),
+        "dense_layers": (x, *dense, True),
+        "dense_layers_backward": (x[:, :3], x, x.new_ones(55), *dense, True, True),
+        "adversarial_game": ([x.view(-1, 1), y.view(-1, 1)], None, one),
+        "scale_": (x.clone(), 2 * one),
+        "pair_loss": (x, y, groups, 1, 0.5, False, True, one, False, True),
+        "compare_fellows": (x, groups, 0.2, -1),
+        "compare_fellows_backward": (y, one, None, x, index, 0.2),
+        "standardize": (x, 0.1),
+        "standardize_backward": (y, x, 0.1),
+        "track_signal_": (*(row.exp() for row in z[:3]), x, y, [1, 3], 0.1, 0.5, 2.0),
         "adam_": ([x.clone()], [y], [], [z.clone()], [z.square()], one, one, 0.9, 0.99, 1e-8, 0.0),
         "gather_images_": (torch.zeros(5, 1, 3, 3, device=device), images, groups, None, None),
     }
@@ -83,6 +93,18 @@ def test_opcheck(name, device):
         getattr(torch.ops.groupdis, name).default, kernel_calls(device)[name]
     )
     assert set(results.values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("rows", [False, True])
+def test_opcheck_of_convolutions(rows):
+    x, parameters = torch.randn(2, 3, 2, 1), [torch.randn(3, 3, 4, 4), torch.randn(3)] * 2
+    stack = parameters, [-1.0, 1.0], [2, 1, 5, 2, 10, 5]
+    forward = x, *stack, rows, not rows, True
+    out, tape = torch.ops.groupdis.conv_layers(*forward)
+    calls = {"conv_layers": forward, "conv_layers_backward": (out, x, tape, *stack, True, True)}
+    for name, arguments in calls.items():
+        results = torch.library.opcheck(getattr(torch.ops.groupdis, name).default, arguments)
+        assert set(results.values()) == {"SUCCESS"}
 
 
 @pytest.mark.parametrize(("compiler", "num_groups"), [("inductor", 5), ("aot_eager", None)])
@@ -141,6 +163,7 @@ def test_layers_follow_autocast(device):
 
 X, IDS = torch.zeros(3, 2), torch.tensor([0, 1, 1])
 BYTES = torch.zeros(2, 1, 4, 4, dtype=torch.uint8)
+TAPS = torch.zeros(2, 1, 4, 4)
 MISTAKES = [
     (lambda: ops.group_mean(X[0], IDS), r"z must have shape \(N, D\), got \(2,\)"),
     (lambda: ops.group_mean(X.long(), IDS), "z must have dtype .* got torch.int64"),
@@ -158,6 +181,18 @@ MISTAKES = [
     (lambda: ops.reconstruction_loss(X, X.byte()), "target must have dtype"),
     (lambda: ops.discriminator_loss(X, X.to("meta")), "fake_logits is on device meta"),
     (lambda: ops.linear(X, X.T, X[0]), r"weight must have shape \(out, 2\)"),
+    (lambda: ops.linear(X, X, None), "bias must be a tensor, got NoneType"),
+    (lambda: ops.linear(X, X.double(), X[:, 0].double()), "x is torch.float32, weight is .*64"),
+    (lambda: ops.linear(X, X, X[:, 0].half()), "bias is torch.float16"),
+    (lambda: ops.linear(X, X.to("meta"), X[:, 0]), "weight is on device meta"),
+    (lambda: ops.halving_conv(BYTES / 1, TAPS[:, :0], X[0]), r"shape \(out, 1, 4, 4\)"),
+    (lambda: ops.halving_conv(BYTES[:, :, :1] / 1, TAPS, X[0]), "1 x 4 are too small"),
+    (lambda: ops.doubling_convs(X, [(TAPS, X[0, :1], "none", (0, 0))], (2, 1, 2)), "as rows"),
+    (lambda: ops.pair_loss(X, X, IDS, "angle"), "similarity must be one of"),
+    (lambda: ops.pair_loss(X, X[:2], IDS), r"keys must have shape \(3, 2\)"),
+    (lambda: ops.compare_fellows(X, IDS, 0), "near must be positive"),
+    (lambda: ops.adversarial_losses([(X, X)]), r"shape \(2 N, 1\), got \(3, 2\)"),
+    (lambda: ops.track_signal_(*X, X, X, [1], 0.1, 0.1, 2), "add up to 2"),
     (lambda: ops.bias_activation(X, X[0], dropout=1), "dropout must lie in"),
     (lambda: ops.gather_images(BYTES.float(), IDS), "dtype uint8, got torch.float32"),
     (lambda: ops.gather_images(BYTES, IDS, X), r"maps must have shape \(3, 2, 3\)"),
@@ -178,6 +213,7 @@ def test_an_id_out_of_range_is_named(bad):
         "group_mean": lambda: ops.group_mean(X, ids, 2),
         "sample_pool": lambda: ops.sample_pool(X, X, ids, 1, 2),
         "pool_gaussians": lambda: ops.pool_gaussians(X, X, ids, "product", 2),
+        "compare_fellows": lambda: ops.compare_fellows(X, ids, 1, 2),
         "gather_images": lambda: ops.gather_images(BYTES, ids),
     }
     for name, call in calls.items():
@@ -196,15 +232,20 @@ def test_on_cuda_a_bad_id_trips_an_assert():
 
 def test_the_kernels_guard_their_own_memory():
     with pytest.raises(RuntimeError, match="wrong shape"):
-        torch.ops.groupdis.sample(X, X[:1], X, None, None, None, 0, -1)
+        torch.ops.groupdis.sample(X, X[:1], X, None, None, None, 0, -1, False)
     with pytest.raises(RuntimeError, match="wrong dtype"):
-        torch.ops.groupdis.group_mean(X, IDS.int(), 2)
+        torch.ops.groupdis.group_mean(X, IDS.int(), 2, False)
 
 
 def test_modules_match_their_functions():
     mu, logvar, noise = torch.randn(3, 5, 4)
     pairs = [
         (nn.GroupMean()(mu, GROUPS), ops.group_mean(mu, GROUPS)),
+        (nn.GroupMean(True)(mu, GROUPS), ops.group_mean(mu, GROUPS, leave_out=True)),
+        (
+            nn.SamplePool(2, True)(mu, logvar, GROUPS, 4, noise),
+            ops.sample_fellows(mu, logvar, GROUPS, 2, 4, noise)[:2],
+        ),
         (nn.Reparameterize()(mu, logvar, noise), ops.reparameterize(mu, logvar, noise)),
         (
             nn.SamplePool(2)(mu, logvar, GROUPS, 4, noise),

@@ -5,12 +5,13 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from groupdis import GroupAAE, Settings, Trainer, ops, reference
+from groupdis import GroupAAE, Settings, Trainer, ops, recipes, reference
 from groupdis.data import ColoredImages, PlainImages
 from groupdis.data.feed import reseed
 from tests.ops.cases import assert_near
-from tests.trainers import IMAGES, KINDS, same_weights, tiny, trained
+from tests.trainers import IMAGES, KINDS, TRAIN, same_weights, tiny, trained
 
+CPU = torch.device("cpu")
 every_kind = pytest.mark.parametrize("kind", KINDS)
 
 
@@ -108,8 +109,8 @@ def test_bf16_follows_fp32_and_leaves_float32_weights(kind, device):
 @pytest.mark.parametrize("kind", ["default", "thesis", "context"])
 def test_bf16_products_agree_with_and_without_their_instructions(kind, monkeypatch):
     losses = []
-    for native in (False, True):
-        monkeypatch.setattr(ops._products, "_CPU_HAS_BFLOAT16", native)
+    for products in (ops.layers._CPU_PRODUCTS, {torch.float32}):
+        monkeypatch.setattr(ops.layers, "_CPU_PRODUCTS", products)
         trainer = tiny(kind, steps=3, precision="bf16")
         trainer.fit(progress=False)
         losses.append(trainer.losses()["reconstruction"][-1])
@@ -136,6 +137,25 @@ def test_schedules_act(device):
 def test_the_learning_rate_rises_and_falls():
     settings = Settings(10, 1.0, warmup_steps=2, decay_share=0.5)
     assert [settings.rate_at(step) for step in (0, 1, 5, 9)] == pytest.approx([0.5, 1, 1, 0.2])
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"][: 1 + ops.fast_at_bfloat16(CPU)])
+def test_a_default_step_makes_at_most_100_operator_calls(precision):
+    """Views count too, and the step is one in which loss weights change."""
+    calls = []
+
+    class Counted(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            calls.append(function)
+            return function(*args, **kwargs or {})
+
+    with recipes.grouped(TRAIN.images, device="cpu", precision=precision).running() as step:
+        step()
+        with Counted():
+            step()
+    assert len(calls) <= 100
+    assert torch.ops.groupdis.sample.default in calls
+    assert not {torch.ops.aten.mm.default, torch.ops.aten.convolution.default} & set(calls)
 
 
 class OneDevice(TorchDispatchMode):

@@ -31,6 +31,9 @@ struct VectorOf {
 template <class S, int kLanes = kVectorBytes / sizeof(S)>
 using Vector = typename VectorOf<S, kLanes>::Type;
 
+// bfloat16 on a processor that is known to have instructions for it.
+struct NativeBFloat16 : BFloat16 {};
+
 using Floats = Vector<float>;
 using Doubles = Vector<double>;
 using Words = Vector<uint32_t>;
@@ -285,6 +288,13 @@ struct Lanes {
     return __builtin_convertvector(result, Shorts);
 #endif
   }
+
+#ifdef __AVX512BF16__
+  template <class V>
+  static GD_FN Shorts narrow(V value, NativeBFloat16) {
+    return reinterpret<Shorts>(_mm512_cvtneps_pbh(value));
+  }
+#endif
 
   template <class Raw>
   static GD_FN Value widen(Raw raw, Half) {

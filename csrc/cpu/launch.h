@@ -12,6 +12,7 @@
 #include <string>
 
 #include "cpu/pairs.h"
+#include "cpu/threads.h"
 #include "ops/callers.h"
 
 namespace groupdis {
@@ -47,6 +48,19 @@ struct CpuRow {
     return Lanes<A>::total(total);
   }
 
+  template <class Body>
+  GD_FN A largest(int64_t width, const Body& body) const {
+    constexpr int kWidth = Lanes<A>::kWidth;
+    Value most = splat<Value>(-INFINITY);
+    for (int64_t column = 0; column < width; column += kWidth) {
+      const Lanes<A> at{column, int(lesser(kWidth, width - column))};
+      most = choose(at.before(width), at_least(most, body(at)), most);
+    }
+    A result = most[0];
+    for (int i = 1; i < kWidth; ++i) result = at_least(result, A(most[i]));
+    return result;
+  }
+
   GD_FN bool leads() const { return true; }
 
   // The first 128 bytes; the hardware follows a longer row by itself.
@@ -69,14 +83,8 @@ class Launcher {
   // Runs rows [0, rows), each of about `width` columns that cost about `cost` additions apiece.
   template <class A, class Kernel>
   void map(int64_t rows, int64_t width, int64_t cost, const Kernel& kernel) const {
-    // Waking the pool takes as long as about this many additions.
-    constexpr int64_t kWorthSharing = 1 << 16;
-    const int64_t grain = ceil_div(kWorthSharing / 2, greater(width, 8) * greater(cost, 1));
-    if (rows < 2 * grain) return run<A>(kernel, 0, rows);
-    // Each thread gets one run of rows, as in PyTorch's own kernels, so that a row tends to stay in
-    // one core's cache from op to op.
-    torch::stable::parallel_for(0, rows, grain,
-                                [&](int64_t begin, int64_t end) { run<A>(kernel, begin, end); });
+    share_range(rows, rows * greater(width, 8) * greater(cost, 1),
+                [&](int64_t begin, int64_t end) { run<A>(kernel, begin, end); });
   }
 
   // The same for a kernel that calls row.sum.
@@ -115,13 +123,17 @@ class Launcher {
     }
   }
 
- private:
-  // With a local copy of the kernel, the compiler knows that no store changes its pointers.
+  // Runs rows on this thread. With a local copy of the kernel, the compiler knows that no store
+  // changes its pointers.
   template <class A, class Kernel>
   static __attribute__((noinline)) void run(const Kernel& shared, int64_t begin, int64_t end) {
     const Kernel kernel = shared;
     for (int64_t row = begin; row < end; ++row) kernel(CpuRow<A>{row});
   }
 };
+
+// Runs on the product tile, in products.cpp.
+template <class A>
+void multiply(const Launcher&, const MatrixProduct<A>& job);
 
 }  // namespace groupdis

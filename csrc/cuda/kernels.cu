@@ -28,8 +28,6 @@ class Stream {
 
 }  // namespace groupdis
 
-#include "cuda/launch.h"
-// The ops are written against whichever Launcher precedes them.
-#include "ops/register.h"
+#include "cuda/register.h"
 
-STABLE_TORCH_LIBRARY_IMPL(groupdis, CUDA, library) { groupdis::register_ops(library); }
+STABLE_TORCH_LIBRARY_IMPL(groupdis, CUDA, library) { groupdis::register_cuda_ops(library); }

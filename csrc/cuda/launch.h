@@ -13,22 +13,22 @@ namespace groupdis {
 
 constexpr int kBlock = 256, kWarp = 32;
 
-// The sum over a team, in a fixed order. Every member of the team must call it.
-template <class A>
-__device__ __forceinline__ A team_sum(A value, int team) {
+// Merges the values of a team, in a fixed order. Every member of the team must call it.
+template <class A, class Merge>
+__device__ __forceinline__ A team_merge(A value, int team, const Merge& merge) {
   const int in_warp = team < kWarp ? team : kWarp;
   const unsigned members = (~0u >> (kWarp - in_warp)) << (threadIdx.x % kWarp & -in_warp);
   for (int distance = in_warp / 2; distance > 0; distance /= 2) {
-    value += __shfl_xor_sync(members, value, distance);
+    value = merge(value, __shfl_xor_sync(members, value, distance));
   }
   if (team <= kWarp) return value;
   // A team of several warps is a whole block, so all of the block reaches these barriers.
-  __shared__ A warp_sums[kBlock / kWarp];
-  __syncthreads();  // the previous sum has been read
-  if (threadIdx.x % kWarp == 0) warp_sums[threadIdx.x / kWarp] = value;
+  __shared__ A of_warps[kBlock / kWarp];
+  __syncthreads();  // the previous result has been read
+  if (threadIdx.x % kWarp == 0) of_warps[threadIdx.x / kWarp] = value;
   __syncthreads();  // this one has been written
-  value = 0;
-  for (int warp = 0; warp < team / kWarp; ++warp) value += warp_sums[warp];
+  value = of_warps[0];
+  for (int warp = 1; warp < team / kWarp; ++warp) value = merge(value, of_warps[warp]);
   return value;
 }
 
@@ -45,12 +45,21 @@ struct CudaRow {
 
   template <class Body>
   GD_FN A sum(int64_t width, const Body& body) const {
-    A total = 0;
-    each(width, [&](Lane<A> at) { total += body(at); });
+    return merged(width, body, 0, [](A a, A b) { return a + b; });
+  }
+
+  template <class Body>
+  GD_FN A largest(int64_t width, const Body& body) const {
+    return merged(width, body, -INFINITY, [](A a, A b) { return at_least(a, b); });
+  }
+
+  template <class Body, class Merge>
+  GD_FN A merged(int64_t width, const Body& body, A result, const Merge& merge) const {
+    each(width, [&](Lane<A> at) { result = merge(result, body(at)); });
 #if defined(__CUDA_ARCH__) || !defined(__CUDACC__)
-    total = team_sum(total, team);
+    result = team_merge(result, team, merge);
 #endif
-    return total;
+    return result;
   }
 
   GD_FN bool leads() const { return first == 0; }
@@ -127,5 +136,27 @@ class Launcher {
 
   Stream stream_;
 };
+
+// A thread for each result. It serves products over the pairs of a batch, which are small.
+template <class A>
+struct Multiply {
+  MatrixProduct<A> job;
+
+  template <class Row>
+  GD_FN void operator()(const Row& row) const {
+    const int64_t i = row.index;
+    row.each(job.columns, [&](Lane<A> at) {
+      at.store(job.out[i], sum_rows(at, job.depth, [&](int64_t k) {
+                 return (job.a_transposed ? job.a[k][i] : job.a[i][k]) *
+                        (job.b_transposed ? job.b[at.column][k] : job.b[k][at.column]);
+               }));
+    });
+  }
+};
+
+template <class A>
+void multiply(const Launcher& launcher, const MatrixProduct<A>& job) {
+  launcher.map<A>(job.rows, job.columns, job.depth, Multiply<A>{job});
+}
 
 }  // namespace groupdis

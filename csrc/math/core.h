@@ -6,6 +6,7 @@
 //   row.index            which row this is
 //   row.each(n, body)    calls body(at) until columns [0, n) are covered
 //   row.sum(n, body)     the same, and returns the sum of what body returns, in a fixed order
+//   row.largest(n, body) the same, and returns the largest of what body returns
 //   row.leads()          true for exactly one of those who run the row
 //   row.expect(p, n)     a hint that p[0, n) will be needed soon
 //
@@ -117,5 +118,31 @@ template <class V, class S>
 GD_FN V splat(S value) {
   return static_cast<Element<V>>(value) - V{};  // unlike 0 + x, x - 0 folds away
 }
+
+// The sum of term(i), for i below `rows`, in the columns `at`. Runs of rows are summed apart, which
+// keeps the rounding error of a long sum small.
+template <class At, class Term>
+GD_FN auto sum_rows(At, int64_t rows, const Term& term) {
+  constexpr int64_t kRun = 64;
+  typename At::Value total{};
+  for (int64_t begin = 0; begin < rows; begin += kRun) {
+    typename At::Value run{};
+    for (int64_t i = begin; i < lesser(rows, begin + kRun); ++i) run += term(i);
+    total += run;
+  }
+  return total;
+}
+
+// out (rows, columns) = a b, where each operand may be given as its transpose. Each back end has a
+// `multiply` for it.
+template <class A>
+struct MatrixProduct {
+  Matrix<const A> a;
+  bool a_transposed;
+  Matrix<const A> b;
+  bool b_transposed;
+  Matrix<A> out;
+  int64_t rows, columns, depth;
+};
 
 }  // namespace groupdis

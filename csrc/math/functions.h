@@ -98,6 +98,17 @@ GD_FN V exponential(V x) {
          reinterpret<V>((both - half) << F::kMantissa);
 }
 
+// exp(x) for a sum with 1. It stays above the subnormal numbers, so 2^n is a single factor, which
+// is infinite for the largest x.
+template <class V>
+GD_FN V bounded_exponential(V x) {
+  using F = Format<Element<V>>;
+  x = at_most(at_least(x, splat<V>(-F::kExpMax / 2)), splat<V>(F::kExpMax));
+  Bits<V> biased;
+  const V mantissa = exp_mantissa<F::kBias>(x, biased);
+  return mantissa * reinterpret<V>(biased << F::kMantissa);
+}
+
 // exp(-|x|), which cannot overflow, so one of the two factors is a constant.
 template <class V>
 GD_FN V decay(V x) {

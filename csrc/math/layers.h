@@ -26,17 +26,35 @@ struct Dropout {
 };
 
 template <class V>
-GD_FN V sigmoid(V x) {
-  return 1 / (1 + exponential(-x));
-}
+struct Activated {
+  V value, slope;
+};
 
-// SiLU, or else a leaky ReLU, which a slope of 0 makes a ReLU and one of 1 no activation.
+// A leaky ReLU, which a slope of 0 makes a ReLU and one of 1 no activation. Below 0 it is SiLU.
+// Except for SiLU, the output gives the same slope as the input does.
+template <class A>
+struct Activation {
+  A slope = 1;
+
+  GD_FN bool is_silu() const { return slope < 0; }
+
+  template <class V>
+  GD_FN Activated<V> operator()(V x) const {
+    if (is_silu()) {
+      const V gate = 1 / (1 + bounded_exponential(-x)), value = x * gate;
+      return {value, gate + value * (1 - gate)};
+    }
+    return {at_least(x, slope == 0 ? V{} : x * slope),
+            choose(x <= 0, splat<V>(slope), splat<V>(1))};
+  }
+};
+
 // `in` and `out` may be the same.
-template <class T, bool kSilu, bool kDrop>
+template <class T, bool kDrop>
 struct BiasActivation {
   Matrix<const T> in;
   const T* bias;
-  Acc<T> slope;
+  Activation<Acc<T>> activation;
   Dropout<Acc<T>> dropout;
   Matrix<T> out;
   int64_t width;
@@ -44,21 +62,20 @@ struct BiasActivation {
   template <class Row>
   GD_FN void operator()(const Row& row) const {
     dropout.template each<kDrop>(row, width, [&](auto at, auto factor) GD_LAMBDA {
-      using V = typename decltype(at)::Value;
-      const V x = at.load(in[row.index]) + at.load(bias);
-      const V y = kSilu ? x * sigmoid(x) : at_least(x, slope == 0 ? V{} : x * slope);
-      at.store(out[row.index], y * factor);
+      at.store(out[row.index], activation(at.load(in[row.index]) + at.load(bias)).value * factor);
     });
   }
 };
 
-// Multiplies a gradient by the dropout factors that BiasActivation drew from the same key.
+// Multiplies by the dropout factors of a key, which are the same that BiasActivation draws.
 template <class T>
 struct ReplayDropout {
   Matrix<const T> in;
   Dropout<Acc<T>> dropout;
   Matrix<T> out;
   int64_t width;
+
+  GD_FN bool active() const { return dropout.chance > 0; }
 
   template <class Row>
   GD_FN void operator()(const Row& row) const {
@@ -74,11 +91,12 @@ constexpr int64_t kRowsPerSum = 16;
 // For SiLU, `saved` is the input. Otherwise it is the output, whose sign gives the slope; after a
 // ReLU that also tells what was dropped, so no mask is stored or drawn again.
 // `grad` and `grad_in` may be the same.
-template <class T, bool kSilu>
+template <class T>
 struct BiasActivationBackward {
   Matrix<const T> grad, saved;
   const T* bias;
-  Acc<T> positive_slope, negative_slope;
+  Activation<Acc<T>> activation;
+  Acc<T> factor;
   Matrix<T> grad_in;           // null unless wanted
   Matrix<Acc<T>> column_sums;  // null unless wanted
   int64_t rows, width;
@@ -90,15 +108,8 @@ struct BiasActivationBackward {
       using V = typename decltype(at)::Value;
       V total{};
       for (int64_t i = begin; i < end; ++i) {
-        V slope;
-        if constexpr (kSilu) {
-          const V x = at.load(saved[i]) + at.load(bias), gate = sigmoid(x);
-          slope = gate + gate * x * (1 - gate);
-        } else {
-          slope =
-              choose(at.load(saved[i]) <= 0, splat<V>(negative_slope), splat<V>(positive_slope));
-        }
-        const V result = at.load(grad[i]) * slope;
+        const V x = activation.is_silu() ? at.load(saved[i]) + at.load(bias) : at.load(saved[i]);
+        const V result = at.load(grad[i]) * (activation(x).slope * factor);
         if (grad_in) at.store(grad_in[i], result);
         total += result;
       }

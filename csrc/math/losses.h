@@ -92,6 +92,38 @@ struct AdversarialLoss {
   }
 };
 
+// Multiplies by a factor that is known only on the device, unless that is 1.
+template <class T>
+struct Scale {
+  T* values;
+  int64_t count;
+  const Acc<T>* factor;
+
+  template <class Row>
+  GD_FN void operator()(const Row& row) const {
+    const Acc<T> by = *factor;
+    if (by == 1) return;
+    T* start = values + row.index * kFlatRow;
+    row.each(flat_width(count, row.index),
+             [&](auto at) GD_LAMBDA { at.store(start, at.load(start) * by); });
+  }
+};
+
+// Launch row i writes the sum of terms[i], over `divisor`, to out[i].
+template <class A>
+struct Means {
+  Matrix<A> terms;
+  int64_t count, divisor;
+  A* out[3];
+
+  template <class Row>
+  GD_FN void operator()(const Row& row) const {
+    const A total = row.sum(count, [&](auto at) GD_LAMBDA { return at.load(terms[row.index]); });
+    A* own = row.index == 0 ? out[0] : row.index == 1 ? out[1] : out[2];
+    if (row.leads()) *own = total / greater(divisor, 1);
+  }
+};
+
 template <class A>
 struct SumFlatRows {
   const A* values;

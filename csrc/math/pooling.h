@@ -5,8 +5,9 @@
 
 namespace groupdis {
 
-// Gives each row its group's mean. Rows in whole tiles are left to BroadcastTiles, which finds the
-// mean where the tile's sum was. `in` and `out` may be the same.
+// Gives each row its group's mean or, with `leave_out`, that of the group's other rows if there are
+// any. Rows in whole tiles are left to BroadcastTiles, which finds the mean where the tile's sum
+// was. `in` and `out` may be the same.
 template <class T>
 struct MeanRule {
   static constexpr int kSize = 1;
@@ -14,6 +15,17 @@ struct MeanRule {
   Matrix<T> out;
   Segments segments;
   Matrix<Acc<T>> partial;
+  bool leave_out;
+
+  // Writes the rows at positions [begin, end) of the group `span`.
+  template <class At, class V>
+  GD_FN void give(At at, V mean, Span span, int64_t begin, int64_t end) const {
+    const Acc<T> share = 1 / Acc<T>(greater(span.end - span.begin - 1, 1));
+    for (int64_t i = begin; i < end; ++i) {
+      const int64_t row = segments.order[i];
+      at.store(out[row], leave_out ? mean + (mean - at.load(in[row])) * share : mean);
+    }
+  }
 
   template <class V>
   static GD_FN State<V, 1> empty() {
@@ -39,8 +51,8 @@ struct MeanRule {
   template <class At, class S>
   GD_FN void finish(At at, int64_t, Span span, S sum) const {
     const auto mean = sum.part[0] / Acc<T>(span.end - span.begin);
-    for (int64_t i = span.begin; i < span.tiled_begin; ++i) at.store(out[segments.order[i]], mean);
-    for (int64_t i = span.tiled_end; i < span.end; ++i) at.store(out[segments.order[i]], mean);
+    give(at, mean, span, span.begin, span.tiled_begin);
+    give(at, mean, span, span.tiled_end, span.end);
     const int bits = segments.tile_bits;
     for (int64_t tile = span.tiled_begin >> bits; tile < span.tiled_end >> bits; ++tile) {
       at.store(partial[tile], mean);
@@ -58,10 +70,10 @@ struct BroadcastTiles {
     const int64_t tile = row.index;
     const int bits = mean.segments.tile_bits;
     if (!mean.segments.inside_one_group(tile)) return;
-    for (int64_t i = tile << bits; i < (tile + 1) << bits; ++i) {
-      T* out = mean.out[mean.segments.order[i]];
-      row.each(width, [&](auto at) GD_LAMBDA { at.store(out, at.load(mean.partial[tile])); });
-    }
+    const Span span = mean.segments.span(mean.segments.group_at(tile << bits));
+    row.each(width, [&](auto at) GD_LAMBDA {
+      mean.give(at, at.load(mean.partial[tile]), span, tile << bits, (tile + 1) << bits);
+    });
   }
 };
 

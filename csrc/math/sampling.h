@@ -14,6 +14,8 @@ struct Gaussians {
   template <class V>
   struct Terms {
     V mu, sigma, offset, precision, ratio, log_ratio;
+
+    GD_FN V twice_kl() const { return offset * offset * precision + (ratio - 1 - log_ratio); }
   };
 
   template <class At>
@@ -49,7 +51,7 @@ struct Sample {
       const auto g = gaussians.load(at, i);
       if constexpr (kDraw) at.store(drawn[i], epsilon);
       at.store(z[i], g.mu + g.sigma * epsilon);
-      return g.offset * g.offset * g.precision + (g.ratio - 1 - g.log_ratio);
+      return g.twice_kl();
     };
     Acc<T> total;
     if constexpr (kDraw) {
@@ -62,20 +64,46 @@ struct Sample {
   }
 };
 
+// Each row's KL in two parts: before the column `split`, and from it on.
+template <class T>
+struct SplitKl {
+  Gaussians<T> gaussians;
+  int64_t split;
+  Matrix<Acc<T>> parts;  // (2, rows)
+
+  template <class Row>
+  GD_FN void operator()(const Row& row) const {
+    for (int part = 0; part < 2; ++part) {
+      const Acc<T> total = row.sum(gaussians.width, [&](auto at) GD_LAMBDA {
+        using V = typename decltype(at)::Value;
+        const V terms = gaussians.load(at, row.index).twice_kl();
+        return choose(at.before(split), part ? V{} : terms, part ? terms : V{});
+      });
+      if (row.leads()) parts[part][row.index] = total / 2;
+    }
+  }
+};
+
 template <class T>
 struct SampleBackward {
   Gaussians<T> gaussians;
   Matrix<const T> noise;
   Matrix<const T> grad_z;        // null if z went unused
   Matrix<const Acc<T>> grad_kl;  // one column; null if the KL went unused
-  int64_t first_pooled;          // from this column on, grad_mu already holds the pooled grad_z
+  // Of the batch's mean KL before the column `split`, and from it on. Null if unused.
+  const Acc<T>*grad_first_kl, *grad_second_kl;
+  int64_t rows, split;
+  int64_t first_pooled;  // from this column on, grad_mu already holds the pooled grad_z
   Matrix<T> grad_mu, grad_logvar;
   Matrix<T> grad_noise, grad_prior_mu, grad_prior_logvar;  // null unless wanted
 
   template <class Row>
   GD_FN void operator()(const Row& row) const {
     const int64_t i = row.index;
-    const Acc<T> half = 0.5, from_kl = grad_kl ? *grad_kl[i] : 0;
+    const Acc<T> half = 0.5, from_row = grad_kl ? *grad_kl[i] : 0;
+    const Acc<T> first = from_row + (grad_first_kl ? *grad_first_kl / rows : 0);
+    const Acc<T> second = from_row + (grad_second_kl ? *grad_second_kl / rows : 0);
+    const bool with_kl = grad_kl || grad_first_kl || grad_second_kl;
     row.each(gaussians.width, [&](auto at) GD_LAMBDA {
       using V = typename decltype(at)::Value;
       const auto g = gaussians.load(at, i);
@@ -84,8 +112,9 @@ struct SampleBackward {
         from_z = choose(at.before(first_pooled), from_z, at.load(grad_mu[i]));
       }
       // Not a product with zero: the KL's terms may have overflowed while z is still finite.
-      const V pull = grad_kl ? from_kl * g.offset * g.precision : V{};
-      const V spread = grad_kl ? from_kl * (g.ratio - 1) : V{};
+      const V from_kl = choose(at.before(split), splat<V>(first), splat<V>(second));
+      const V pull = with_kl ? from_kl * g.offset * g.precision : V{};
+      const V spread = with_kl ? from_kl * (g.ratio - 1) : V{};
       at.store(grad_mu[i], from_z + pull);
       at.store(grad_logvar[i], half * (from_z * g.sigma * at.load(noise[i]) + spread));
       if (grad_noise) at.store(grad_noise[i], from_z * g.sigma);

@@ -25,6 +25,21 @@ GD_FN int64_t bound(const int64_t* values, int64_t count, int64_t value) {
   return low;
 }
 
+// A stable sort in one launch, for a batch so small that each row can look at all others.
+struct SortByRank {
+  const int64_t* ids;
+  int64_t rows;
+  int64_t *order, *sorted;
+
+  template <class Row>
+  GD_FN void operator()(const Row& row) const {
+    const int64_t id = ids[row.index];
+    int64_t rank = 0;
+    for (int64_t i = 0; i < rows; ++i) rank += ids[i] < id || (ids[i] == id && i < row.index);
+    order[rank] = row.index, sorted[rank] = id;
+  }
+};
+
 // Writes Segments::offsets from sorted ids. If ids are not known to lie in [0, groups), a group is
 // numbered by its first position, and the numbers in between are empty groups.
 struct OffsetsFromSorted {
@@ -64,8 +79,26 @@ struct Segments {
     return {begin, first << tile_bits, last << tile_bits, end};
   }
 
+  GD_FN int64_t group_at(int64_t position) const {
+    return bound<true>(offsets, groups, position) - 1;
+  }
+
   GD_FN bool inside_one_group(int64_t tile) const {
-    return offsets[bound<true>(offsets, groups, tile << tile_bits)] >= (tile + 1) << tile_bits;
+    return offsets[group_at(tile << tile_bits) + 1] >= (tile + 1) << tile_bits;
+  }
+};
+
+// Tells each row the size of its group and, if wanted, its number. A launch row is a position.
+template <class A>
+struct DescribeRows {
+  Segments segments;
+  A *sizes, *numbers;
+
+  template <class Row>
+  GD_FN void operator()(const Row& row) const {
+    const int64_t group = segments.group_at(row.index), member = segments.order[row.index];
+    sizes[member] = A(segments.offsets[group + 1] - segments.offsets[group]);
+    if (numbers) numbers[member] = A(group);
   }
 };
 

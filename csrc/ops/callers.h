@@ -5,6 +5,7 @@
   X(kGroupMean, "groupdis.group_mean: group id out of range")         \
   X(kSamplePool, "groupdis.sample_pool: group id out of range")       \
   X(kPoolGaussians, "groupdis.pool_gaussians: group id out of range") \
+  X(kCompareFellows, "groupdis.compare_fellows: group id out of range") \
   X(kGatherImages, "groupdis.gather_images: index out of range")
 
 namespace groupdis {

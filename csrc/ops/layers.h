@@ -6,7 +6,6 @@
 #include <numeric>
 
 #include "math/layers.h"
-#include "math/patches.h"
 #include "ops/tensors.h"
 
 namespace groupdis {
@@ -55,12 +54,10 @@ inline void bias_activation_(const Tensor& out, const MaybeTensor& x, const Tens
     const Matrix<T> results = view.template of<T>(call, out, out);
     const Matrix<const T> inputs = view.template of<const T>(call, x ? *x : out, out);
     const int64_t rows = view.rows, width = view.width;
-    with_flag(slope < 0, [&](auto silu) {
-      with_flag(dropout > 0, [&](auto drop) {
-        const BiasActivation<T, decltype(silu)::value, decltype(drop)::value> kernel{
-            inputs, view.bias, A(slope), read_dropout<A>(call, dropout, key), results, width};
-        call.map<A>(rows, drop ? quarter_of(width) : width, drop ? 64 : silu ? 8 : 2, kernel);
-      });
+    with_flag(dropout > 0, [&](auto drop) {
+      const BiasActivation<T, decltype(drop)::value> kernel{
+          inputs, view.bias, {A(slope)}, read_dropout<A>(call, dropout, key), results, width};
+      call.map<A>(rows, drop ? quarter_of(width) : width, drop ? 64 : slope < 0 ? 8 : 2, kernel);
     });
   });
 }
@@ -107,30 +104,14 @@ inline std::tuple<Tensor, Tensor> bias_activation_backward(const Tensor& grad, c
     }
     const int64_t runs = ceil_div(rows, kRowsPerSum);
     const Matrix<A> sums = call.scratch<A>(for_bias ? runs : 0, width);
-    with_flag(slope < 0, [&](auto silu) {
-      call.map<A>(runs, width, (silu ? 8 : 3) * kRowsPerSum,
-                  BiasActivationBackward<T, decltype(silu)::value>{
-                      from_above, values, view.bias, kept, A(slope), grad_in, sums, rows, width});
-    });
+    call.map<A>(runs, width, (slope < 0 ? 8 : 3) * kRowsPerSum,
+                BiasActivationBackward<T>{
+                    from_above, values, view.bias, {A(slope)}, kept, grad_in, sums, rows, width});
     if (for_bias && channels > 0) {
       sum_columns(call, {sums.data, channels}, runs * width / channels, channels,
                   static_cast<T*>(grad_bias.data_ptr()));
     }
     return std::tuple{result, grad_bias};
-  });
-}
-
-inline void fold_patches_(const Tensor& out, const Tensor& patches) {
-  STD_TORCH_CHECK(out.dim() == 4 && out.is_contiguous(), "groupdis: wrong shape or layout");
-  Call call(out);
-  with_float_type(out, [&](auto type) {
-    using T = decltype(type);
-    const int64_t images = out.size(0), height = out.size(1), width = out.size(2),
-                  channels = out.size(3);
-    const int64_t taps = images * (height / 2) * (width / 2) * 16 * channels;
-    call.map<Acc<T>>(images * height, channels, 8 * width,
-                     FoldPatches<T>{call.flat<T>(patches, taps), call.dense<T>(out, out.numel()),
-                                    height / 2, width / 2, height, width, channels});
   });
 }
 

@@ -97,4 +97,49 @@ inline std::vector<Tensor> adversarial_loss(const Tensor& real, const MaybeTenso
   });
 }
 
+// Both losses of an adversarial game. `logits` holds each judge's for its own loss, and then each
+// judge's for the generator's: on real samples in the first half, and on as many fakes after them.
+// Returns the judges' loss and the generator's. Then come
+// the gradients of the first for each judge, if it has an upstream factor, and those of the second.
+inline std::vector<Tensor> adversarial_game(const std::vector<Tensor>& logits,
+                                            const MaybeTensor& of_judges,
+                                            const MaybeTensor& of_generator) {
+  Call call(logits.at(0));
+  return with_wide_type(logits[0], [&](auto type) {
+    using A = decltype(type);
+    const int64_t count = logits[0].numel() / 2, judges = logits.size() / 2;
+    const int64_t rows = greater(ceil_div(count, kFlatRow), 1);
+    std::vector<Tensor> results;
+    const Means<A> means{call.scratch<A>(2, judges * rows), judges * rows, 1,
+                         {new_scalar<A>(call, results), new_scalar<A>(call, results)}};
+    for (const bool generator : {false, true}) {
+      const A* upstream = call.flat<A>(generator ? of_generator : of_judges, 1);
+      for (int64_t judge = 0; judge < judges; ++judge) {
+        const A* values = call.flat<A>(logits[generator * judges + judge], 2 * count);
+        A* grad = new_matrix<A>(call, results, 2 * count, 1, upstream).data;
+        const A weight = 1 / A(greater(judges * count, 1));
+        // The generator's loss has no part in the real half, whose gradient this sets to zero.
+        const Logits<A> real{values, grad, count, generator ? 0 : weight, upstream};
+        const Logits<A> fake{values + count, grad ? grad + count : grad, count, weight, upstream};
+        A* partial = means.terms[generator] + judge * rows;
+        call.reduce<A>(rows, lesser(count, kFlatRow), 24,
+                       generator ? AdversarialLoss<A>{fake, real, partial}
+                                 : AdversarialLoss<A>{real, fake, partial});
+      }
+    }
+    call.reduce<A>(2, means.count, 1, means);
+    return results;
+  });
+}
+
+inline void scale_(const Tensor& values, const Tensor& factor) {
+  Call call(values);
+  with_float_type(values, [&](auto type) {
+    using T = decltype(type);
+    const int64_t count = values.numel();
+    call.map<Acc<T>>(ceil_div(count, kFlatRow), kFlatRow, 1,
+                     Scale<T>{call.dense<T>(values, count), count, call.flat<Acc<T>>(factor, 1)});
+  });
+}
+
 }  // namespace groupdis

@@ -7,40 +7,40 @@ namespace groupdis {
 
 template <class T>
 void broadcast_means(Call& call, const Tensor& index, Matrix<const T> in, Matrix<T> out,
-                     int64_t rows, int64_t width) {
+                     int64_t rows, int64_t width, bool leave_out) {
   using A = Acc<T>;
   if (rows == 0 || width == 0) return;
   Segments segments = read_segments(call, index, rows);
   if constexpr (Call::kOnHost) {  // skip the empty groups at the end
     segments.groups = bound<false>(segments.offsets, segments.groups, rows);
   }
-  const MeanRule<T> rule{in, out, segments, call.scratch<A>(segments.tiles, width)};
+  const MeanRule<T> rule{in, out, segments, call.scratch<A>(segments.tiles, width), leave_out};
   reduce_segments<A, MeanRule<T>>(call, {rule, segments, width, rule.partial}, 3);
   call.map<A>(segments.tiles, width, 2 << segments.tile_bits, BroadcastTiles<T>{rule, width});
 }
 
-inline Tensor means_by_index(Call& call, const Tensor& z, const Tensor& index) {
+inline Tensor means_by_index(Call& call, const Tensor& z, const Tensor& index, bool leave_out) {
   return with_float_type(z, [&](auto type) {
     using T = decltype(type);
     const auto [rows, width] = matrix_shape(z);
     const Output<T> out(call, rows, width);
-    broadcast_means<T>(call, index, call.input<T>(z, rows, width), out, rows, width);
+    broadcast_means<T>(call, index, call.input<T>(z, rows, width), out, rows, width, leave_out);
     return out.tensor;
   });
 }
 
 inline std::tuple<Tensor, Tensor> group_mean(const Tensor& z, const Tensor& groups,
-                                             int64_t num_groups) {
+                                             int64_t num_groups, bool leave_out) {
   Call call(z);
   const Tensor index =
       index_groups(call, groups, matrix_shape(z).first, num_groups, Caller::kGroupMean);
-  return {means_by_index(call, z, index), index};
+  return {means_by_index(call, z, index, leave_out), index};
 }
 
-// The mean with broadcast is a symmetric linear map, so this is the same map applied again.
-inline Tensor group_mean_backward(const Tensor& grad, const Tensor& index) {
+// Either mean with its broadcast is a symmetric linear map, so this is the same map applied again.
+inline Tensor group_mean_backward(const Tensor& grad, const Tensor& index, bool leave_out) {
   Call call(grad);
-  return means_by_index(call, grad, index);
+  return means_by_index(call, grad, index, leave_out);
 }
 
 inline std::tuple<Tensor, Tensor, Tensor> pool_gaussians(const Tensor& mu, const Tensor& logvar,

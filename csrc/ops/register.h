@@ -2,17 +2,19 @@
 #pragma once
 
 #include "ops/adam.h"
+#include "ops/fellows.h"
 #include "ops/images.h"
 #include "ops/layers.h"
 #include "ops/losses.h"
+#include "ops/pairs.h"
 #include "ops/pooling.h"
 #include "ops/sampling.h"
+#include "ops/statistics.h"
 
 namespace groupdis {
 
 template <class Library>
 void register_ops(Library& library) {
-#define GD_REGISTER(op) library.impl(#op, TORCH_BOX(&op))
   GD_REGISTER(group_mean);
   GD_REGISTER(group_mean_backward);
   GD_REGISTER(pool_gaussians);
@@ -23,10 +25,16 @@ void register_ops(Library& library) {
   GD_REGISTER(adversarial_loss);
   GD_REGISTER(bias_activation_);
   GD_REGISTER(bias_activation_backward);
-  GD_REGISTER(fold_patches_);
+  GD_REGISTER(adversarial_game);
+  GD_REGISTER(scale_);
+  GD_REGISTER(pair_loss);
+  GD_REGISTER(compare_fellows);
+  GD_REGISTER(compare_fellows_backward);
+  GD_REGISTER(standardize);
+  GD_REGISTER(standardize_backward);
+  GD_REGISTER(track_signal_);
   GD_REGISTER(adam_);
   GD_REGISTER(gather_images_);
-#undef GD_REGISTER
 }
 
 }  // namespace groupdis

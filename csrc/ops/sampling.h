@@ -1,7 +1,10 @@
-// One op serves reparameterize and sample_pool; without `groups` nothing is pooled.
+// One op serves reparameterize and sample_pool; without `groups` nothing is pooled. It pools the
+// samples or, with `leave_out`, the Gaussians that they are drawn from.
 #pragma once
 
+#include "math/dense.h"
 #include "math/sampling.h"
+#include "ops/losses.h"
 #include "ops/pooling.h"
 
 namespace groupdis {
@@ -15,20 +18,41 @@ Gaussians<T> read_gaussians(Call& call, const Tensor& mu, const Tensor& logvar,
           call.input<T>(prior_mu, rows, width), call.input<T>(prior_logvar, rows, width), width};
 }
 
-// Returns z, the KL, then the noise if `source` is a key, then the index if there are groups.
+// Returns z and the KL. With `leave_out` there follow the batch's mean KL of the unpooled and of the
+// pooled columns, and the mu and logvar drawn from. Then come the noise if `source` is a key, and
+// the index if there are groups.
 inline std::vector<Tensor> sample(const Tensor& mu, const Tensor& logvar, const Tensor& source,
                                   const MaybeTensor& prior_mu, const MaybeTensor& prior_logvar,
                                   const MaybeTensor& groups, int64_t group_dims,
-                                  int64_t num_groups) {
+                                  int64_t num_groups, bool leave_out) {
   Call call(mu);
   return with_float_type(mu, [&](auto type) {
     using T = decltype(type);
     using A = Acc<T>;
-    const auto [rows, width] = matrix_shape(mu);
-    const Gaussians<T> gaussians = read_gaussians<T>(call, mu, logvar, prior_mu, prior_logvar);
+    int64_t rows, width;
+    std::tie(rows, width) = matrix_shape(mu);
+    STD_TORCH_CHECK(0 <= group_dims && group_dims <= width && (groups || !leave_out),
+                    "groupdis: wrong group_dims");
+    Gaussians<T> gaussians = read_gaussians<T>(call, mu, logvar, prior_mu, prior_logvar);
+    MaybeTensor index;
+    if (groups) index = index_groups(call, *groups, rows, num_groups, Caller::kSamplePool);
     const Output<T> z(call, rows, width);
     std::vector<Tensor> results{z.tensor, call.empty<A>({rows}, {1})};
     A* kl = static_cast<A*>(results[1].data_ptr());
+    const int64_t split = width - group_dims;
+    if (leave_out) {
+      const Means<A> means{call.scratch<A>(2, rows), rows, rows,
+                           {new_scalar<A>(call, results), new_scalar<A>(call, results)}};
+      for (Matrix<const T>* given : {&gaussians.mu, &gaussians.logvar}) {
+        const Matrix<T> pooled = new_matrix<T>(call, results, rows, width);
+        call.map<A>(rows, split, 1, Convert<T, T, T>{*given, pooled, split, {}, {}});
+        broadcast_means<T>(call, *index, given->from_column(split), pooled.from_column(split), rows,
+                           group_dims, true);
+        *given = pooled;
+      }
+      call.reduce<A>(rows, width, 20, SplitKl<T>{gaussians, split, means.terms});
+      call.reduce<A>(2, rows, 1, means);
+    }
     if (holds<int64_t>(source)) {
       const Output<T> drawn(call, rows, width);
       const int64_t* key = call.flat<int64_t>(source, 1);
@@ -39,23 +63,22 @@ inline std::vector<Tensor> sample(const Tensor& mu, const Tensor& logvar, const 
       const Matrix<const T> noise = call.input<T>(source, rows, width);
       call.reduce<A>(rows, width, 10, Sample<T, false>{gaussians, noise, nullptr, {}, z, kl});
     }
-    if (groups) {
-      STD_TORCH_CHECK(0 <= group_dims && group_dims <= width, "groupdis: wrong group_dims");
-      results.push_back(index_groups(call, *groups, rows, num_groups, Caller::kSamplePool));
-      const Matrix<T> pooled = z.from_column(width - group_dims);
-      broadcast_means<T>(call, results.back(), pooled, pooled, rows, group_dims);
+    if (index) results.push_back(*index);
+    if (index && !leave_out) {
+      const Matrix<T> pooled = z.from_column(split);
+      broadcast_means<T>(call, *index, pooled, pooled, rows, group_dims, false);
     }
     return results;
   });
 }
 
 // Returns the gradients of mu and logvar, then that of the noise and those of the prior if wanted.
-inline std::vector<Tensor> sample_backward(const MaybeTensor& grad_z, const MaybeTensor& grad_kl,
-                                           const Tensor& mu, const Tensor& logvar,
-                                           const Tensor& noise, const MaybeTensor& prior_mu,
-                                           const MaybeTensor& prior_logvar,
-                                           const MaybeTensor& index, int64_t group_dims,
-                                           bool for_noise, bool for_prior) {
+// It takes the mu and logvar that were drawn from.
+inline std::vector<Tensor> sample_backward(
+    const MaybeTensor& grad_z, const MaybeTensor& grad_kl, const MaybeTensor& grad_first_kl,
+    const MaybeTensor& grad_second_kl, const Tensor& mu, const Tensor& logvar, const Tensor& noise,
+    const MaybeTensor& prior_mu, const MaybeTensor& prior_logvar, const MaybeTensor& index,
+    int64_t group_dims, bool leave_out, bool for_noise, bool for_prior) {
   Call call(mu);
   return with_float_type(mu, [&](auto type) {
     using T = decltype(type);
@@ -64,27 +87,28 @@ inline std::vector<Tensor> sample_backward(const MaybeTensor& grad_z, const Mayb
     STD_TORCH_CHECK(0 <= group_dims && group_dims <= (index ? width : 0),
                     "groupdis: wrong group_dims");
     std::vector<Tensor> results;
-    const auto output = [&](bool wanted) -> Matrix<T> {
-      if (!wanted) return {};
-      const Output<T> out(call, rows, width);
-      results.push_back(out.tensor);
-      return out;
-    };
+    const auto output = [&](bool on) { return new_matrix<T>(call, results, rows, width, on); };
+    const int64_t split = width - group_dims;
     const SampleBackward<T> kernel{read_gaussians<T>(call, mu, logvar, prior_mu, prior_logvar),
                                    call.input<T>(noise, rows, width),
                                    call.input<T>(grad_z, rows, width),
                                    call.input<Acc<T>>(grad_kl, rows, 1),
-                                   width - group_dims,
+call.flat<Acc<T>>(grad_first_kl, 1), call.flat<Acc<T>>(grad_second_kl, 1), rows, split, leave_out ? width : split,
                                    output(true),
                                    output(true),
                                    output(for_noise),
                                    output(for_prior),
                                    output(for_prior)};
-    if (index && kernel.grad_z) {
-      broadcast_means<T>(call, *index, kernel.grad_z.from_column(kernel.first_pooled),
-                         kernel.grad_mu.from_column(kernel.first_pooled), rows, group_dims);
-    }
+    const auto pool = [&](Matrix<const T> in, Matrix<T> out) {
+      broadcast_means<T>(call, index.value(), in.from_column(split), out.from_column(split), rows,
+                         group_dims, leave_out);
+    };
+    if (index && kernel.grad_z && !leave_out) pool(kernel.grad_z, kernel.grad_mu);
     call.map<Acc<T>>(rows, width, 10, kernel);
+    if (leave_out) {
+      pool(kernel.grad_mu, kernel.grad_mu);
+      pool(kernel.grad_logvar, kernel.grad_logvar);
+    }
     return results;
   });
 }

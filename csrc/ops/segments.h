@@ -30,18 +30,30 @@ inline void index_by_counting(const int64_t* ids, int64_t rows, int64_t lowest, 
   for (int64_t i = 0; i < rows; ++i) order[next[ids[i] - lowest]++] = i;
 }
 
-inline void index_by_sorting(Call& call, const Tensor& ids, int64_t num_groups, Tensor& index) {
+// Writes the order into the start of `index`, and returns the sorted ids.
+inline const int64_t* sort_ids(Call& call, const Tensor& ids, Tensor& index) {
+  const int64_t rows = ids.numel();
+  if (rows <= 256) {
+    int64_t* sorted = call.scratch<int64_t>(1, rows).data;
+    int64_t* order = call.dense<int64_t>(index, index.numel());
+    call.map<float>(rows, 1, rows, SortByRank{call.flat<int64_t>(ids, rows), rows, order, sorted});
+    return sorted;
+  }
   using torch::stable::detail::from;
   using torch::stable::detail::to;
   std::array<StableIValue, 4> stack{from(ids), from(std::optional<bool>(true)), from(int64_t{0}),
                                     from(false)};
   TORCH_ERROR_CODE_CHECK(
       torch_call_dispatcher("aten::sort", "stable", stack.data(), TORCH_ABI_VERSION));
-  const Tensor sorted = to<Tensor>(stack[0]), positions = to<Tensor>(stack[1]);
-  const int64_t rows = ids.numel();
+  const Tensor sorted = call.keep(to<Tensor>(stack[0])), positions = to<Tensor>(stack[1]);
   Tensor order = torch::stable::narrow(index, 0, 0, rows);
   torch::stable::copy_(order, positions);
-  const OffsetsFromSorted kernel{call.flat<int64_t>(sorted, rows), rows, num_groups >= 0,
+  return call.flat<int64_t>(sorted, rows);
+}
+
+inline void index_by_sorting(Call& call, const Tensor& ids, int64_t num_groups, Tensor& index) {
+  const int64_t rows = ids.numel();
+  const OffsetsFromSorted kernel{sort_ids(call, ids, index), rows, num_groups >= 0,
                                  call.dense<int64_t>(index, index.numel()) + rows};
   call.map<float>(index.numel() - rows, 1, 16, kernel);
 }

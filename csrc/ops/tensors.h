@@ -8,9 +8,12 @@
 
 #include <optional>
 #include <tuple>
+#include <utility>
 #include <vector>
 
 #include "math/core.h"
+
+#define GD_REGISTER(op) library.impl(#op, TORCH_BOX(&groupdis::op))
 
 namespace groupdis {
 
@@ -23,7 +26,7 @@ template <class T>
 int32_t dtype_code() {
   if constexpr (std::is_same_v<T, float>) return aoti_torch_dtype_float32();
   if constexpr (std::is_same_v<T, double>) return aoti_torch_dtype_float64();
-  if constexpr (std::is_same_v<T, BFloat16>) return aoti_torch_dtype_bfloat16();
+  if constexpr (std::is_base_of_v<BFloat16, T>) return aoti_torch_dtype_bfloat16();
   if constexpr (std::is_same_v<T, Half>) return aoti_torch_dtype_float16();
   if constexpr (std::is_same_v<T, int64_t>) return aoti_torch_dtype_int64();
   if constexpr (std::is_same_v<T, uint8_t>) return aoti_torch_dtype_uint8();
@@ -36,14 +39,20 @@ bool holds(const Tensor& tensor) {
   return code == dtype_code<T>();
 }
 
-// Calls body(T{}) with the tensor's element type.
+// Calls body(T{}) with the tensor's element type, which must be float32 or float64.
 template <class Body>
-auto with_float_type(const Tensor& tensor, const Body& body) {
+auto with_wide_type(const Tensor& tensor, const Body& body) {
   if (holds<float>(tensor)) return body(float{});
-  if (holds<BFloat16>(tensor)) return body(BFloat16{});
-  if (holds<Half>(tensor)) return body(Half{});
   STD_TORCH_CHECK(holds<double>(tensor), "groupdis: unsupported dtype");
   return body(double{});
+}
+
+// The same for any float type.
+template <class Body>
+auto with_float_type(const Tensor& tensor, const Body& body) {
+  if (holds<BFloat16>(tensor)) return body(BFloat16{});
+  if (holds<Half>(tensor)) return body(Half{});
+  return with_wide_type(tensor, body);
 }
 
 template <class Body>
@@ -101,13 +110,14 @@ class Call : public Launcher {
     return tensor ? flat<T>(*tensor, count) : nullptr;
   }
 
-  // Slices of columns and expanded rows are read in place; other layouts are copied.
+  // Slices of columns and expanded rows are read in place; other layouts are copied. A vector is
+  // one column, or else the one row that all rows have.
   template <class T>
   Matrix<const T> input(const Tensor& tensor, int64_t rows, int64_t width) {
     const Sizes sizes = tensor.sizes();
-    const bool is_column = sizes.size() == 1 && width == 1;
-    STD_TORCH_CHECK(is_column ? sizes[0] == rows : sizes.equals({rows, width}),
-                    "groupdis: wrong shape");
+    const bool is_column = width == 1 && sizes.equals({rows});
+    if (!is_column && sizes.equals({width})) return {flat<T>(tensor, width), 0};
+    STD_TORCH_CHECK(is_column || sizes.equals({rows, width}), "groupdis: wrong shape");
     const Sizes strides = tensor.strides();
     if (width == 1 || strides[1] == 1) return {pointer<const T>(tensor), strides[0]};
     if (rows > 1 && strides[0] == 0) {  // the gradient of a sum, for one
@@ -171,6 +181,22 @@ struct Output : Matrix<T> {
     this->stride = width;
   }
 };
+
+// Appends a new tensor of one number to `results`, and returns its address.
+template <class A>
+A* new_scalar(const Call& call, std::vector<Tensor>& results) {
+  return static_cast<A*>(results.emplace_back(call.empty<A>({})).data_ptr());
+}
+
+// The same for a matrix, which is null unless `wanted`.
+template <class T>
+Matrix<T> new_matrix(const Call& call, std::vector<Tensor>& results, int64_t rows, int64_t width,
+                     bool wanted = true) {
+  if (!wanted) return {};
+  const Output<T> out(call, rows, width);
+  results.push_back(out.tensor);
+  return out;
+}
 
 inline std::pair<int64_t, int64_t> matrix_shape(const Tensor& tensor) {
   const Sizes sizes = tensor.sizes();

@@ -119,11 +119,11 @@ class Feed:
         block, row = divmod(step, _PLANNED_STEPS)
         if block != self._block:
             self._host_plan = self._planned(_PLANNED_STEPS, seed_for(self.seed, 0, block))
-            self._plan = [None if part is None else self._upload(part) for part in self._host_plan]
+            absent = [None] * _PLANNED_STEPS
+            parts = (absent if p is None else self._upload(p).unbind() for p in self._host_plan)
+            self._plan = list(zip(*parts, strict=True))
             self._block = block
-        index, planned_labels, maps, colors = (p if p is None else p[row] for p in self._plan)
-        assert index is not None
-        assert planned_labels is not None
+        index, planned_labels, maps, colors = self._plan[row]
         stored = self._images
         if not self._resident:
             stored = self._upload(stored.index_select(0, self._host_plan.rows[row]))

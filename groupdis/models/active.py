@@ -3,6 +3,12 @@
 import torch
 from torch import Tensor, nn
 
+from groupdis import ops
+
+_RATE = 0.02  # at which the running statistics follow a batch's
+# A dimension stays on if its signal over its noise is this share of the best in its code, so that a
+# code that is still faint as a whole keeps its better dimensions, or if it is simply this large.
+_SHARE_OF_BEST, _ENOUGH = 0.1, 2.0
 _SLACK = 0.25  # how much more of its variance than the best direction one may have within groups
 
 
@@ -27,13 +33,9 @@ class ActiveDimensions(nn.Module):
     def forward(self, latent: Tensor) -> Tensor:
         return torch.addmm(self.offset, latent.to(self.offset.dtype), self.projection)
 
-    @torch.no_grad()
     def observe(self, mu: Tensor, logvar: Tensor) -> None:
-        self.signal.lerp_(mu.var(0, correction=0), 0.02)
-        self.noise.lerp_(logvar.exp().mean(0), 0.02)
-        # A code that is still faint as a whole keeps its better dimensions.
-        ratios = (self.signal / self.noise).split(self.sizes)
-        self.mask.copy_(torch.cat([ratio >= (0.1 * ratio.max()).clamp(max=2) for ratio in ratios]))
+        state = self.signal, self.noise, self.mask
+        ops.track_signal_(*state, mu, logvar, self.sizes, _RATE, _SHARE_OF_BEST, _ENOUGH)
 
     def reset(self) -> None:
         """Keep every direction within the mask."""

@@ -128,6 +128,7 @@ class Model(nn.Module):
     def declare_losses(self, weights: dict[str, float], changes: dict[str, float] | None) -> None:
         """Weights are held in tensors, so that a schedule still acts under graph replay."""
         self.loss_weights = dict(weights)
+        self._scheduled: dict[str, float] = {}  # what `set_progress` last put into them
         for name, weight in (changes or {}).items():
             self._require_loss(name)
             self.loss_weights[name] = weight
@@ -137,12 +138,17 @@ class Model(nn.Module):
     def set_progress(self, progress: float) -> None:
         for name, schedule in self.schedules.items():
             self._require_loss(name)
-            self._weight(name).fill_(self.loss_weights[name] * schedule(progress))
+            weight = self.loss_weights[name] * schedule(progress)
+            if weight != self._scheduled.get(name):
+                self._weight(name).fill_(weight)
+                self._scheduled[name] = weight
+
+    def weights_of(self, losses: Losses) -> list[Tensor]:
+        return [self._weight(name) for name in losses]
 
     def total(self, losses: Losses) -> Tensor:
         """Return the weighted sum of a phase's losses."""
-        weights = torch.stack([self._weight(name) for name in losses])
-        return (torch.stack(list(losses.values())) * weights).sum()
+        return (torch.stack(list(losses.values())) * torch.stack(self.weights_of(losses))).sum()
 
     def begin(self, source: Source) -> None:
         """Raise if this model cannot be trained on `source`, and otherwise adapt to it."""

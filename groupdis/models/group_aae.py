@@ -16,7 +16,7 @@ from groupdis.models.active import ActiveDimensions
 from groupdis.models.base import NETWORK, Losses, Phase, as_network
 from groupdis.models.flow import Flow
 from groupdis.models.grouped import Codes, GroupModel
-from groupdis.models.separation import Pairing, Separator
+from groupdis.models.separation import Separator
 from groupdis.nn import MLP, Network
 from groupdis.nn.priors import GaussianPrior, Prior, as_prior
 
@@ -184,15 +184,9 @@ class GroupAAE(GroupModel):
             mu, logvar, batch.groups, self.dims[1], batch.num_groups, self._noise(mu)
         )[0]
 
-    def _judge(self, z: Tensor, frozen: bool) -> Tensor:
-        if len(self.discriminators) == 1:
-            return self.discriminators[0](z, not frozen, frozen)
-        parts = zip(self.discriminators, z.split(self.dims, dim=1), strict=True)
-        return torch.cat([judge(code, not frozen, frozen) for judge, code in parts], dim=1)
-
-    def _discriminator_loss(self, z: Tensor) -> Tensor:
-        both = torch.cat([self.prior(len(z)).to(z.dtype), z.detach()])
-        return ops.discriminator_loss(*self._judge(both, frozen=False).chunk(2))
+    def _after_prior(self, z: Tensor) -> Tensor:
+        """Return as many samples of the prior as `z` has rows, and then `z`."""
+        return torch.cat([self.prior(z.shape[0]).to(z.dtype), z])
 
     def _reconstruct(self, batch: GroupBatch) -> Losses:
         logits = self.decoder(self._latent(batch, pooled=True))
@@ -201,61 +195,49 @@ class GroupAAE(GroupModel):
     def _discriminate(self, batch: GroupBatch) -> Losses:
         with torch.no_grad():
             z = self._latent(batch, self.regularize == "after", drop=False)
-        return {"discriminator": self._discriminator_loss(z)}
+        logits = self.discriminators[0](self._after_prior(z))
+        return {"discriminator": ops.discriminator_loss(*logits.chunk(2))}
 
     def _generate(self, batch: GroupBatch) -> Losses:
         z = self._latent(batch, self.regularize == "after")
-        return {"generator": ops.generator_loss(self._judge(z, frozen=True))}
+        return {"generator": ops.generator_loss(self.discriminators[0](z, drop=False, frozen=True))}
 
     def _separate(self, batch: GroupBatch) -> Losses:
         assert self.separator is not None
         images = self.encoder.laid_out(batch.images)
-        head = torch.cat(self._posterior(images), dim=1)
+        mu, logvar = self._posterior(images)
+        prior_mu, prior_logvar = self.prior.moments.to(mu.dtype).unbind()
         # An image is decoded with the group code of its fellows alone. Whatever that code says
-        # about single images is then only noise to the decoder.
-        pairing = Pairing(batch.groups)
-        mean = ops.group_mean(head, batch.groups, batch.num_groups)
-        others = mean + (mean - head) / (pairing.sizes - 1).clamp(min=1)
-        instance_mu, group_mu, instance_logvar, group_logvar = head.split(2 * self.dims, dim=1)
-        _, others_mu, _, others_logvar = others.split(2 * self.dims, dim=1)
-
-        instance, instance_kl = self._sample(instance_mu, instance_logvar, 0)
-        group, group_kl = self._sample(others_mu, others_logvar, 1)
-        z = judged = torch.cat([instance, group], dim=1)
+        # about single images is then only noise to the decoder. The KL is to the Gaussian that has
+        # the prior's mean and variance.
+        drawn = ops.sample_fellows(
+            *(mu, logvar, batch.groups, self.dims[1], batch.num_groups, self._noise(mu)),
+            prior_mu=prior_mu,
+            prior_logvar=prior_logvar,
+        )
+        judged = drawn.z
         if self.regularize == "before":
-            judged = torch.cat([instance, self._sample(group_mu, group_logvar, 1)[0]], dim=1)
+            own = ops.reparameterize(mu, logvar, self._noise(mu))[0]
+            judged = torch.cat([judged[:, : self.dims[0]], own[:, self.dims[0] :]], dim=1)
+        codes = self._after_prior(judged).split_with_sizes(self.dims, dim=1)
+        judges = zip(self.discriminators, codes, strict=True)
+        verdicts = [judge(code, contested=True) for judge, code in judges]
+        discriminator, generator = ops.adversarial_losses(verdicts)
 
-        head, others, groups = self.whole_batch(head, others, batch.groups)
-        pairing = pairing if groups is batch.groups else Pairing(groups)
+        mu, groups, *decoded = self.whole_batch(mu, batch.groups, drawn.mu, drawn.logvar)
         if self.training:
-            self._observe(head, others)
-        dims = sum(self.dims)
+            if self.stochastic:
+                self.active.observe(*decoded)
+            self._unfinish()
+        logits = self.decoder(drawn.z)
         return {
-            "discriminator": self._discriminator_loss(judged),
-            "generator": ops.generator_loss(self._judge(judged, frozen=True)),
-            "instance_kl": instance_kl.mean(),
-            "group_kl": group_kl.mean(),
-            **self.separator(head[:, :dims], others[:, :dims], pairing),
-            "reconstruction": ops.reconstruction_loss(self.decoder(z), images, self.likelihood),
+            "discriminator": discriminator,
+            "generator": generator,
+            "instance_kl": drawn.instance_kl,
+            "group_kl": drawn.group_kl,
+            **self.separator(mu, groups, batch.num_groups),
+            "reconstruction": ops.reconstruction_loss(logits, images, self.likelihood),
         }
-
-    @torch.no_grad()
-    def _observe(self, head: Tensor, others: Tensor) -> None:
-        if self.stochastic:
-            own, theirs = head.unflatten(1, (2, -1)), others.unflatten(1, (2, -1))
-            decoded = torch.cat([own[..., : self.dims[0]], theirs[..., self.dims[0] :]], dim=2)
-            self.active.observe(*decoded.unbind(1))
-        self._unfinish()
-
-    def _sample(self, mu: Tensor, logvar: Tensor, code: int) -> tuple[Tensor, Tensor]:
-        """Sample one code, with its KL to the Gaussian that has the prior's mean and variance."""
-        mean, log_variance = (
-            moment.split(self.dims)[code].to(mu.dtype).expand_as(mu)
-            for moment in self.prior.moments
-        )
-        return ops.reparameterize(
-            mu, logvar, self._noise(mu), prior_mu=mean, prior_logvar=log_variance
-        )
 
 
 def _ramp(progress: float, start: float = 0.0) -> float:

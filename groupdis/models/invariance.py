@@ -1,9 +1,9 @@
 """Losses that make part of a code the same for two views of an image, and different otherwise."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from groupdis import ops
 from groupdis.models.base import Losses
 from groupdis.nn import Dense
 
@@ -22,9 +22,9 @@ class Invariance(nn.Module):
         codes = torch.cat([first[:, : self.dims], second[:, : self.dims]])
 
         # Among all other codes, pick the other view of the same image by its direction.
-        unit = F.normalize(codes, dim=1)
-        scores = (unit @ unit.T / _TEMPERATURE).to(codes.dtype).fill_diagonal_(-1e4)
-        contrast = F.cross_entropy(scores, torch.arange(2 * count, device=codes.device).roll(count))
+        images = torch.arange(count, device=codes.device).repeat(2)
+        others, scale = codes.roll(count, 0), 1 / _TEMPERATURE
+        contrast = ops.pair_loss(codes, others, images, "cosine", scale, balanced=False).loss
 
         # Mutual information between the views' soft clusters. The clusters are linear in the code,
         # so whatever kinds of image there are become linearly separable.

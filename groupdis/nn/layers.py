@@ -4,13 +4,30 @@ from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
 
 from groupdis import ops
+from groupdis.ops.layers import DenseLayer
 
 
-def _match(x: Tensor, weight: Tensor) -> Tensor:
-    """While the trainer keeps weights in 16 bits, inputs follow them."""
-    return x.to(weight.dtype) if weight.itemsize == 2 else x
+def may_fuse(layers: Iterable[nn.Module], kind: type[nn.Module]) -> bool:
+    """Say whether one op may stand in for calling `layers`: all are `kind`, without hooks."""
+    for layer in layers:
+        if (
+            type(layer).forward is not kind.forward
+            or "forward" in layer.__dict__
+            or layer._forward_hooks
+            or layer._forward_pre_hooks
+            or layer._backward_hooks
+            or layer._backward_pre_hooks
+        ):
+            return False
+    return not (torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks)
+
+
+def matched(x: Tensor, weight: Tensor) -> Tensor:
+    """While the trainer keeps weights in 16 bits, inputs follow them. Ops round float32 as read."""
+    return x.to(weight.dtype) if x.dtype is not torch.float32 and weight.itemsize == 2 else x
 
 
 class Dense(nn.Linear):
@@ -22,22 +39,16 @@ class Dense(nn.Linear):
         super().__init__(in_features, out_features)
         self.activation, self.dropout = activation, dropout
 
-    def forward(self, x: Tensor) -> Tensor:
-        return through([self], x)
+    def arguments(self, drop: bool = True, frozen: bool = False) -> DenseLayer:
+        """`drop=False` turns dropout off as eval() does. `frozen` spares the weights' gradients."""
+        dropout = self.dropout if drop and self.training else 0.0
+        if frozen:
+            return self.weight.detach(), self.bias.detach(), self.activation, dropout
+        return self.weight, self.bias, self.activation, dropout
 
-
-def through(layers: Iterable[Dense], x: Tensor, drop: bool = True, frozen: bool = False) -> Tensor:
-    """`drop=False` turns dropout off as eval() does. `frozen` spares the weights' gradients."""
-    arguments = [
-        (
-            layer.weight.detach() if frozen else layer.weight,
-            layer.bias.detach() if frozen else layer.bias,
-            layer.activation,
-            layer.dropout if drop and layer.training else 0.0,
-        )
-        for layer in layers
-    ]
-    return ops.mlp(_match(x, arguments[0][0]), arguments)
+    def forward(self, x: Tensor, drop: bool = True, frozen: bool = False) -> Tensor:
+        arguments = self.arguments(drop, frozen)
+        return ops.linear(matched(x, arguments[0]), *arguments)
 
 
 class HalvingConv(nn.Conv2d):
@@ -50,7 +61,7 @@ class HalvingConv(nn.Conv2d):
 
     def forward(self, x: Tensor) -> Tensor:
         weight = self.weight
-        return ops.halving_conv(_match(x, weight), weight, self.bias, self.activation)
+        return ops.halving_conv(matched(x, weight), weight, self.bias, self.activation)
 
 
 class DoublingConv(nn.ConvTranspose2d):
@@ -71,4 +82,4 @@ class DoublingConv(nn.ConvTranspose2d):
 
     def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
         weight = self.weight
-        return ops.doubling_conv(_match(x, weight), weight, self.bias, self.activation, self.extra)
+        return ops.doubling_conv(matched(x, weight), weight, self.bias, self.activation, self.extra)

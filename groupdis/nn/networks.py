@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from math import prod
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from groupdis.nn.layers import Dense, DoublingConv, HalvingConv, through
+from groupdis import ops, reference
+from groupdis.nn.layers import Dense, DoublingConv, HalvingConv, matched, may_fuse
 
 Shape = tuple[int, int, int]  # channels, height, width
 
@@ -55,8 +57,28 @@ class MLP(nn.ModuleList):
         if network.he_init:
             _he_init(layers if last == "none" else list(self))
 
-    def forward(self, x: Tensor, drop: bool = True, frozen: bool = False) -> Tensor:
-        return through(self, x, drop, frozen)  # type: ignore[arg-type]
+    def forward(
+        self,
+        x: Tensor,
+        drop: bool = True,
+        frozen: bool = False,
+        wide: bool = False,
+        contested: bool = False,
+    ) -> Any:
+        """`drop` and `frozen` are those of `Dense`, and `wide` is that of `ops.mlp`.
+
+        With `contested`, the result is the pair that `ops.contested_mlp` gives.
+        """
+        layers: list[Any] = list(self)
+        if may_fuse(layers, Dense):
+            arguments = [layer.arguments(drop, frozen) for layer in layers]
+            x = matched(x, arguments[0][0])
+            return ops.contested_mlp(x, arguments) if contested else ops.mlp(x, arguments, wide)
+        if contested:
+            return self.forward(x.detach(), drop, frozen, True), self.forward(x, False, True, True)
+        for layer in layers:
+            x = layer(x) if drop and not frozen else layer(x, drop=drop, frozen=frozen)
+        return reference.widened(x) if wide else x
 
 
 class Encoder(nn.Module):
@@ -77,16 +99,20 @@ class Encoder(nn.Module):
 
     def laid_out(self, images: Tensor) -> Tensor:
         """Return images in the memory layout of convolutions, to copy them once for all uses."""
-        return images.contiguous(memory_format=torch.channels_last) if self.convs else images
+        return ops.laid_out(images) if self.convs else images
 
     def forward(self, images: Tensor, drop: bool = True) -> Tensor:
-        x = images
-        for conv in self.convs:
-            x = conv(x)
-        if x is not images:
-            x = x.permute(0, 2, 3, 1)  # as it lies in memory
-        x = self.mlp(x.flatten(1), drop)
-        return x.float() if x.itemsize == 2 else x
+        x, convs = images, list(self.convs)
+        if not convs:
+            x = x.flatten(1)
+        elif may_fuse(convs, HalvingConv):
+            layers: list[Any] = [(conv.weight, conv.bias, conv.activation) for conv in convs]
+            x = ops.halving_convs(matched(x, layers[0][0]), layers, flatten=True)
+        else:
+            for conv in convs:
+                x = conv(x)
+            x = x.permute(0, 2, 3, 1).flatten(1)
+        return self.mlp(x, drop, wide=True)
 
 
 class Decoder(nn.Module):
@@ -118,11 +144,14 @@ class Decoder(nn.Module):
         nn.init.constant_((self.convs or self.mlp)[-1].bias, logit)  # type: ignore[arg-type]
 
     def forward(self, z: Tensor, drop: bool = True) -> Tensor:
-        x = self.mlp(z, drop)
+        x, convs = self.mlp(z, drop), list(self.convs)
+        if not convs:
+            return x.view(-1, *self.first_shape)
+        if may_fuse(convs, DoublingConv):
+            layers: list[Any] = [(c.weight, c.bias, c.activation, c.extra) for c in convs]
+            return ops.doubling_convs(x, layers, self.first_shape)
         channels, height, width = self.first_shape
-        if not self.convs:
-            return x.view(-1, channels, height, width)
         x = x.view(-1, height, width, channels).permute(0, 3, 1, 2)
-        for conv in self.convs:
+        for conv in convs:
             x = conv(x)
         return x

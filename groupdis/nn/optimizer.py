@@ -1,6 +1,6 @@
 """AdamW on the fused kernel, with float32 master weights behind 16-bit working ones."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -10,7 +10,7 @@ from groupdis import ops
 
 
 class Optimizer:
-    """Updates the parameters that have a gradient, as a stock optimiser does.
+    """Updates the parameters that a loss has a gradient for, as a stock optimiser does.
 
     Each child of the model counts its own updates, since a phase trains only some of them. All
     state exists from the start and lives on the device, as a CUDA graph needs.
@@ -44,29 +44,38 @@ class Optimizer:
                 parameter.grad = None
                 parameter.data = self.masters[name]
 
-    def gradients(self) -> list[Tensor]:
-        return [grad for p in self.parameters.values() if (grad := p.grad) is not None]
-
-    def step(self) -> None:
-        """Apply the gradients and drop them."""
-        for part, all_names in self.parts.items():
-            grads = {n: grad for n in all_names if (grad := self.parameters[n].grad) is not None}
-            if not grads:
-                continue
-            weights = [self.parameters[name].data for name in grads]
-            ops.adam_(
-                weights,
-                list(grads.values()),
-                [self.masters[name] for name in grads] if weights[0].itemsize == 2 else [],
-                [self.means[name] for name in grads],
-                [self.squares[name] for name in grads],
-                self.rate,
-                self.counts[part].add_(1),
-                self.betas,
-                weight_decay=self.weight_decay,
-            )
-            for name in grads:
-                self.parameters[name].grad = None
+    def step(
+        self,
+        losses: Sequence[Tensor],
+        factors: Sequence[Tensor | None] | None = None,
+        share: Callable[[list[Tensor]], None] | None = None,
+    ) -> None:
+        """Descend the sum of `losses`, each times its factor. `share` may change the gradients."""
+        trained = {name: p for name, p in self.parameters.items() if p.requires_grad}
+        pairs = zip(losses, factors or [None] * len(losses), strict=True)
+        roots, upstream = zip(*[pair for pair in pairs if pair[0].requires_grad], strict=True)
+        found = torch.autograd.grad(roots, list(trained.values()), upstream, allow_unused=True)
+        grads = {name: grad for name, grad in zip(trained, found, strict=True) if grad is not None}
+        if share:
+            grads = {n: torch.empty_like(trained[n]).copy_(grad) for n, grad in grads.items()}
+            share(list(grads.values()))
+        parts = {part: [n for n in names if n in grads] for part, names in self.parts.items()}
+        parts = {part: names for part, names in parts.items() if names}
+        with torch.no_grad():
+            torch._foreach_add_([self.counts[part] for part in parts], 1)
+            for part, names in parts.items():
+                weights: list[Tensor] = [trained[name] for name in names]
+                ops.adam_(
+                    weights,
+                    [grads[name] for name in names],
+                    [self.masters[name] for name in names] if weights[0].itemsize == 2 else [],
+                    [self.means[name] for name in names],
+                    [self.squares[name] for name in names],
+                    self.rate,
+                    self.counts[part],
+                    self.betas,
+                    weight_decay=self.weight_decay,
+                )
 
     def state(self) -> dict[str, Tensor]:
         """Return the state's own tensors, to be saved or copied into."""
@@ -92,7 +101,6 @@ def descend(
         for step in range(steps):
             optimizer.rate.fill_(rate * min(1, (step + 1) / 50, (1 - step / steps) / 0.7))
             with torch.enable_grad():
-                loss().backward()
-            optimizer.step()
+                optimizer.step([loss()])
             if (step + 1) % every == 0 or step + 1 == steps:
                 yield step + 1

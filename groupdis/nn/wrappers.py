@@ -6,8 +6,12 @@ from groupdis import ops
 
 
 class GroupMean(nn.Module):
+    def __init__(self, leave_out: bool = False) -> None:
+        super().__init__()
+        self.leave_out = leave_out
+
     def forward(self, z: Tensor, groups: Tensor, num_groups: int | None = None) -> Tensor:
-        return ops.group_mean(z, groups, num_groups)
+        return ops.group_mean(z, groups, num_groups, leave_out=self.leave_out)
 
 
 class Reparameterize(nn.Module):
@@ -24,9 +28,9 @@ class Reparameterize(nn.Module):
 
 
 class SamplePool(nn.Module):
-    def __init__(self, group_dims: int) -> None:
+    def __init__(self, group_dims: int, leave_out: bool = False) -> None:
         super().__init__()
-        self.group_dims = group_dims
+        self.group_dims, self.leave_out = group_dims, leave_out
 
     def forward(
         self,
@@ -36,7 +40,9 @@ class SamplePool(nn.Module):
         num_groups: int | None = None,
         noise: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        return ops.sample_pool(mu, logvar, groups, self.group_dims, num_groups, noise)
+        return ops.sample_pool(
+            mu, logvar, groups, self.group_dims, num_groups, noise, leave_out=self.leave_out
+        )
 
 
 class PoolGaussians(nn.Module):

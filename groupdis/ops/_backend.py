@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from groupdis.ops._native import has_cuda_kernels
+from groupdis.ops._native import build, has_cuda_kernels, instruction_set
 
 BACKENDS = ("native", "torch")
 _native = True
@@ -32,6 +32,13 @@ def backend(name: str) -> Iterator[None]:
 def has_kernels(device: torch.device) -> bool:
     """Say whether groupdis has kernels for this kind of device, whether or not they were built."""
     return device.type in ("cpu", "meta") or (device.type == "cuda" and torch.version.hip is None)
+
+
+def fast_at_bfloat16(device: torch.device) -> bool:
+    """Say whether `device` has instructions for bfloat16 products."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    return device.type == "cpu" and instruction_set == "avx512" and build.bfloat16_instructions
 
 
 def use_kernel(tensor: Tensor) -> bool:

@@ -5,6 +5,7 @@ kernel again instead when the gradient is gone (a second backward pass) or was n
 torch.compile, and in float16, where it would underflow before a GradScaler's factor reached it.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -18,6 +19,8 @@ from groupdis.ops._native import kernels
 
 _reconstruction = kernels.reconstruction_loss.default
 _adversarial = kernels.adversarial_loss.default
+_game = kernels.adversarial_game.default
+_scale_ = kernels.scale_.default
 
 LIKELIHOODS = ("bernoulli", "gaussian")
 
@@ -64,6 +67,27 @@ def generator_loss(fake_logits: Tensor) -> Tensor:
     return _Adversarial.apply(fake_logits, None, _grad_now(fake_logits))
 
 
+def adversarial_losses(verdicts: Sequence[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+    """Return `discriminator_loss` and `generator_loss`, each as a mean over several judges.
+
+    Each of `verdicts` is what `contested_mlp` gives for one judge: logits (2 N, 1) of N real
+    samples followed by N fakes, first to train the judge and then to train the generator.
+    """
+    op = "adversarial_losses"
+    logits = [pair[side] for side in (0, 1) for pair in verdicts]
+    if not logits:
+        raise ValueError(f"{op}: there must be at least one judge")
+    _checks.matrix(op, "logits", logits[0])
+    if logits[0].shape[0] % 2 or logits[0].shape[1] != 1:
+        raise ValueError(f"{op}: logits must have shape (2 N, 1), got {tuple(logits[0].shape)}")
+    for other in logits[1:]:
+        _checks.same_shape(op, "logits", other, logits[0])
+    logits = _checks.common_dtype(op, "logits " * len(logits), *map(reference.widened, logits))
+    if not use_kernel(logits[0]):
+        return reference.adversarial_losses(logits[: len(verdicts)], logits[len(verdicts) :])
+    return apply(_Game, *logits)
+
+
 def _grad_now(logits: Tensor) -> bool:
     return (
         logits.requires_grad
@@ -75,10 +99,8 @@ def _grad_now(logits: Tensor) -> bool:
 
 def _hand_over(ctx: Any, upstream: Tensor) -> list[Tensor]:
     grads, ctx.grads = ctx.grads, None
-    # Reading the factor is free only on the CPU, and only outside a trace.
-    if not (type(upstream) is Tensor and upstream.is_cpu and upstream.item() == 1):
-        for grad in grads:
-            grad.mul_(upstream)
+    for grad in grads:
+        _scale_(grad, upstream)
     return grads
 
 
@@ -119,3 +141,19 @@ class _Adversarial(Function):
         else:
             grads = _adversarial(*ctx.saved_tensors, upstream, True)[1:]
         return grads[0], grads[1] if len(grads) > 1 else None, None
+
+
+class _Game(Function):
+    @staticmethod
+    def forward(ctx: Any, *logits: Tensor) -> tuple[Tensor, ...]:
+        ctx.save_for_backward(*logits)
+        ctx.set_materialize_grads(False)
+        return tuple(_game(logits, None, None))
+
+    @staticmethod
+    def backward(ctx: Any, of_judges: Tensor | None, of_generator: Tensor | None) -> tuple:
+        first_order_only("adversarial_losses")
+        logits = ctx.saved_tensors
+        grads, judges = _game(logits, of_judges, of_generator)[2:], len(logits) // 2
+        first = [None] * judges if of_judges is None else grads[:judges]
+        return *first, *([None] * judges if of_generator is None else grads[-judges:])

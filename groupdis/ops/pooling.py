@@ -19,16 +19,19 @@ _pool_backward = kernels.pool_gaussians_backward.default
 RULES = ("product", "average")
 
 
-def group_mean(z: Tensor, groups: Tensor, num_groups: int | None = None) -> Tensor:
+def group_mean(
+    z: Tensor, groups: Tensor, num_groups: int | None = None, *, leave_out: bool = False
+) -> Tensor:
     """Replace each row of `z` (N, D) by the mean of the rows that share its id in `groups` (N,).
 
-    With `num_groups`, ids must lie in [0, num_groups); without it any integers work.
+    With `num_groups`, ids must lie in [0, num_groups); without it any integers work. With
+    `leave_out` a row gets the mean of the others, and stays as it is if there are none.
     """
     _checks.matrix("group_mean", "z", z)
     groups = _checks.group_ids("group_mean", groups, z, num_groups)
     if not use_kernel(z):
-        return reference.group_mean(z, groups, num_groups)
-    return _GroupMean.apply(z, groups, -1 if num_groups is None else num_groups)
+        return reference.group_mean(z, groups, num_groups, leave_out)
+    return _GroupMean.apply(z, groups, -1 if num_groups is None else num_groups, leave_out)
 
 
 def pool_gaussians(
@@ -56,28 +59,30 @@ def pool_gaussians(
 
 class _GroupMean(Function):
     @staticmethod
-    def forward(ctx: Any, z: Tensor, groups: Tensor, num_groups: int) -> Tensor:
-        out, index = _mean(z, groups, num_groups)
+    def forward(ctx: Any, z: Tensor, groups: Tensor, num_groups: int, leave_out: bool) -> Tensor:
+        out, index = _mean(z, groups, num_groups, leave_out)
         ctx.save_for_backward(index)
+        ctx.leave_out = leave_out
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple:
         again = _MeanByIndex.apply if torch.is_grad_enabled() else _mean_backward
-        return again(grad, *ctx.saved_tensors), None, None
+        return again(grad, *ctx.saved_tensors, ctx.leave_out), None, None, None
 
 
 class _MeanByIndex(Function):
-    """The mean with broadcast is its own transpose, which gives derivatives of every order."""
+    """Either mean with its broadcast is its own transpose, which gives all orders of derivative."""
 
     @staticmethod
-    def forward(ctx: Any, grad: Tensor, index: Tensor) -> Tensor:
+    def forward(ctx: Any, grad: Tensor, index: Tensor, leave_out: bool) -> Tensor:
         ctx.save_for_backward(index)
-        return _mean_backward(grad, index)
+        ctx.leave_out = leave_out
+        return _mean_backward(grad, index, leave_out)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple:
-        return _MeanByIndex.apply(grad, *ctx.saved_tensors), None
+        return _MeanByIndex.apply(grad, *ctx.saved_tensors, ctx.leave_out), None, None
 
 
 class _PoolGaussians(Function):

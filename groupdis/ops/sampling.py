@@ -1,6 +1,6 @@
 """Reparametrised sampling with its KL. The arithmetic is in csrc/math/sampling.h."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.autograd import Function
@@ -14,6 +14,15 @@ _sample = kernels.sample.default
 _sample_backward = kernels.sample_backward.default
 
 
+class Sampled(NamedTuple):
+    z: Tensor  # (N, D)
+    kl: Tensor  # (N,)
+    instance_kl: Tensor  # the batch's mean KL in the columns that are not pooled
+    group_kl: Tensor  # and in those that are
+    mu: Tensor  # (N, D): with `logvar`, the Gaussians that were drawn from; no gradient
+    logvar: Tensor
+
+
 def reparameterize(
     mu: Tensor,
     logvar: Tensor,
@@ -24,28 +33,12 @@ def reparameterize(
 ) -> tuple[Tensor, Tensor]:
     """Return z = mu + exp(logvar / 2) * noise (N, D), and each row's KL to the prior (N,).
 
-    Without `noise`, the kernel draws it. The prior is N(0, I), or a Gaussian per row.
+    Without `noise`, the kernel draws it. The prior is N(0, I), one Gaussian (D,), or one per row.
     """
-    op = "reparameterize"
-    if prior_mu is None and prior_logvar is None:
-        mu, logvar, noise = _posterior(op, mu, logvar, noise)
-    elif prior_mu is None or prior_logvar is None:
-        raise ValueError(f"{op}: give both prior_mu and prior_logvar, or neither")
-    else:
-        mu, logvar, noise = _posterior(op, mu, logvar, noise)
-        _checks.same_shape(op, "prior_mu", prior_mu, mu)
-        _checks.same_shape(op, "prior_logvar", prior_logvar, mu)
-        if not mu.dtype is prior_mu.dtype is prior_logvar.dtype:
-            mu, logvar, noise, prior_mu, prior_logvar = _checks.common_dtype(
-                op,
-                "mu logvar noise prior_mu prior_logvar",
-                *(mu, logvar, noise, prior_mu, prior_logvar),
-            )
+    given = _operands("reparameterize", mu, logvar, noise, prior_mu, prior_logvar)
     if not use_kernel(mu):
-        return reference.reparameterize(
-            mu, logvar, noise, prior_mu=prior_mu, prior_logvar=prior_logvar
-        )
-    return apply(_Sample, mu, logvar, noise, prior_mu, prior_logvar, None, 0, -1)
+        return reference.reparameterize(*given[:3], prior_mu=given[3], prior_logvar=given[4])
+    return apply(_Sample, *given, None, 0, -1, False)
 
 
 def sample_pool(
@@ -55,30 +48,82 @@ def sample_pool(
     group_dims: int,
     num_groups: int | None = None,
     noise: Tensor | None = None,
+    *,
+    leave_out: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Sample as `reparameterize` does, then apply `group_mean` to the last `group_dims` columns.
 
-    The KL, against N(0, I), is that of each row before pooling.
+    The KL, against N(0, I), is that of each row before pooling. With `leave_out`, the sample and
+    the KL are those of `sample_fellows`.
     """
-    op = "sample_pool"
-    mu, logvar, noise = _posterior(op, mu, logvar, noise)
+    given = _operands("sample_pool", mu, logvar, noise, None, None)
+    return _pooled("sample_pool", given, groups, group_dims, num_groups, leave_out)[:2]
+
+
+def sample_fellows(
+    mu: Tensor,
+    logvar: Tensor,
+    groups: Tensor,
+    group_dims: int,
+    num_groups: int | None = None,
+    noise: Tensor | None = None,
+    *,
+    prior_mu: Tensor | None = None,
+    prior_logvar: Tensor | None = None,
+) -> Sampled:
+    """Sample as `reparameterize` does, with the last `group_dims` columns from a row's fellows.
+
+    In those columns mu and logvar are first replaced by their means over the other rows of the
+    group, as `group_mean` gives them with `leave_out`.
+    """
+    given = _operands("sample_fellows", mu, logvar, noise, prior_mu, prior_logvar)
+    return Sampled(*_pooled("sample_fellows", given, groups, group_dims, num_groups, True))
+
+
+def _pooled(
+    op: str, given: list, groups: Tensor, group_dims: int, num_groups: int | None, leave_out: bool
+) -> tuple:
+    mu, logvar, noise, *prior = given
     groups = _checks.group_ids(op, groups, mu, num_groups)
     if not 0 <= group_dims <= mu.shape[1]:
         raise ValueError(f"{op}: group_dims must lie in [0, {mu.shape[1]}], got {group_dims}")
-    if not use_kernel(mu):
-        return reference.sample_pool(mu, logvar, groups, group_dims, num_groups, noise)
-    num_groups = -1 if num_groups is None else num_groups
-    return apply(_Sample, mu, logvar, noise, None, None, groups, group_dims, num_groups)
+    if use_kernel(mu):
+        count = -1 if num_groups is None else num_groups
+        return apply(_Sample, *given, groups, group_dims, count, leave_out)
+    if leave_out:
+        return reference.sample_fellows(mu, logvar, groups, group_dims, num_groups, noise, *prior)
+    return reference.sample_pool(mu, logvar, groups, group_dims, num_groups, noise)
 
 
-def _posterior(op: str, mu: Tensor, logvar: Tensor, noise: Tensor | None) -> Any:
+def _operands(
+    op: str,
+    mu: Tensor,
+    logvar: Tensor,
+    noise: Tensor | None,
+    prior_mu: Tensor | None,
+    prior_logvar: Tensor | None,
+) -> list:
     _checks.matrix(op, "mu", mu)
     _checks.same_shape(op, "logvar", logvar, mu)
     if noise is not None:
         _checks.same_shape(op, "noise", noise, mu)
-    if logvar.dtype is mu.dtype and (noise is None or noise.dtype is mu.dtype):
-        return mu, logvar, noise
-    return _checks.common_dtype(op, "mu logvar noise", mu, logvar, noise)
+    if (prior_mu is None) != (prior_logvar is None):
+        raise ValueError(f"{op}: give both prior_mu and prior_logvar, or neither")
+    prior = [prior_mu, prior_logvar]
+    for i, part in enumerate(prior):
+        if part is None:
+            continue
+        name = ("prior_mu", "prior_logvar")[i]
+        if not isinstance(part, Tensor) or part.shape != mu.shape[1:]:
+            _checks.same_shape(op, name, part, mu)
+            continue
+        _checks.floating(op, name, part)
+        _checks.same_device(op, name, part, mu)
+        if part.requires_grad:  # the kernel gives a gradient for each row
+            prior[i] = part.expand_as(mu)
+    return _checks.common_dtype(
+        op, "mu logvar noise prior_mu prior_logvar", mu, logvar, noise, *prior
+    )
 
 
 class _Sample(Function):
@@ -93,23 +138,30 @@ class _Sample(Function):
         groups: Tensor | None,
         group_dims: int,
         num_groups: int,
-    ) -> tuple[Tensor, Tensor]:
+        leave_out: bool,
+    ) -> tuple[Tensor, ...]:
         source = draw_key(mu) if noise is None else noise
-        out = _sample(mu, logvar, source, prior_mu, prior_logvar, groups, group_dims, num_groups)
-        used = out[2] if noise is None else noise
+        out = _sample(
+            mu, logvar, source, prior_mu, prior_logvar, groups, group_dims, num_groups, leave_out
+        )
+        results = 6 if leave_out else 2
+        if leave_out:
+            mu, logvar = out[4:6]
+            ctx.mark_non_differentiable(mu, logvar)
+        used = out[results] if noise is None else noise
         index = None if groups is None else out[-1]
         ctx.save_for_backward(mu, logvar, used, prior_mu, prior_logvar, index)
-        ctx.group_dims = group_dims
+        ctx.pooling = group_dims, leave_out
         ctx.set_materialize_grads(False)
-        return out[0], out[1]
+        return tuple(out[:results])
 
     @staticmethod
-    def backward(ctx: Any, grad_z: Tensor | None, grad_kl: Tensor | None) -> tuple:
-        first_order_only("reparameterize or sample_pool")
-        needs = ctx.needs_input_grad
+    def backward(ctx: Any, *given: Tensor | None) -> tuple:
+        first_order_only("reparameterize, sample_pool or sample_fellows")
+        needs, upstream = ctx.needs_input_grad, (*given, None, None)[:4]
+        if all(grad is None for grad in upstream):
+            return (None,) * len(needs)
         for_noise, for_prior = needs[2], needs[3] or needs[4]
-        grads = _sample_backward(
-            grad_z, grad_kl, *ctx.saved_tensors, ctx.group_dims, for_noise, for_prior
-        )
-        of_prior = grads[-2:] if for_prior else (None, None)
-        return grads[0], grads[1], grads[2] if for_noise else None, *of_prior, None, None, None
+        grads = _sample_backward(*upstream, *ctx.saved_tensors, *ctx.pooling, for_noise, for_prior)
+        of_prior = grads[-2] if needs[3] else None, grads[-1] if needs[4] else None
+        return *grads[:2], grads[2] if for_noise else None, *of_prior, None, None, None, None

@@ -159,10 +159,8 @@ class Trainer(Generic[AnyModel]):
         losses: dict[str, Tensor] = {}
         for phase in self.model.phases():
             terms = phase(self.feed.batch)
-            self.model.total(terms).backward()
-            if self.ranks.count > 1:
-                self.ranks.average_(self.optimizer.gradients())
-            self.optimizer.step()
+            share = self.ranks.average_ if self.ranks.count > 1 else None
+            self.optimizer.step(list(terms.values()), self.model.weights_of(terms), share)
             losses |= terms
         with torch.no_grad():
             self._loss_sums += torch.stack([losses[name] for name in self.model.loss_weights])

@@ -9,6 +9,6 @@ STABLE_TORCH_LIBRARY_IMPL(groupdis, CPU, library) {
   library.impl("adversarial_loss", TORCH_BOX(&groupdis::adversarial_loss));
 }
 #else
-#include "ops/register.h"
-STABLE_TORCH_LIBRARY_IMPL(groupdis, CPU, library) { groupdis::register_ops(library); }
+#include "cuda/register.h"
+STABLE_TORCH_LIBRARY_IMPL(groupdis, CPU, library) { groupdis::register_cuda_ops(library); }
 #endif

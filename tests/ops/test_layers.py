@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from groupdis import ops, reference
-from groupdis.ops import _products
 from tests.ops.cases import DTYPES, TOLERANCE, assert_matches_float64, assert_near
 
 
@@ -55,31 +54,9 @@ def test_layers(op, shapes, activation, dtype, device, monkeypatch):
     assert_matches_float64(lambda *x: (op(*x, activation),), inputs, slack=2)
 
 
-@pytest.mark.parametrize("op", [ops.halving_conv, ops.doubling_conv])
-def test_convolutions_on_the_route_for_large_inputs(op, monkeypatch):
-    monkeypatch.setattr(_products, "_ONEDNN_FROM", 1)
-    inputs = leaves((2, 6, 5, 4), (6, 6, 4, 4), (6,), dtype=torch.float32, device="cpu")
-    assert_matches_float64(lambda *x: (op(*x, "relu"),), inputs)
-
-
 def test_an_output_without_activation_may_be_changed_in_place(device):
     inputs = leaves((4, 3), (5, 3), (5,), dtype=torch.float32, device=device)
     assert_matches_float64(lambda *x: (ops.linear(*x).relu_(),), inputs)
-
-
-def test_a_single_row_is_shared_out_over_threads(monkeypatch):
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 6)
-    inputs = leaves((1, 1100), (512, 1100), (512,), dtype=torch.float32, device="cpu")
-    assert_matches_float64(lambda *x: (ops.linear(*x, "relu"),), inputs)
-
-
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
-def test_linear_through_onednn(monkeypatch):
-    monkeypatch.setattr(_products, "_PREFER_ONEDNN", True)
-    monkeypatch.setattr(_products, "_SMALL_PRODUCT", 1)
-    monkeypatch.setattr(_products, "_ONEDNN_FROM", 1)
-    inputs = leaves((20, 18), (33, 18), (33,), dtype=torch.float32, device="cpu")
-    assert_matches_float64(lambda *x: (ops.linear(*x, "relu"),), inputs)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

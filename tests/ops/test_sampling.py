@@ -39,7 +39,7 @@ def test_noise_is_box_muller_of_philox(device):
     for dtype in (torch.float32, torch.float64):
         zeros = torch.zeros(rows, width, dtype=dtype, device=device)
         source = torch.tensor([key], device=device)
-        z = torch.ops.groupdis.sample(zeros, zeros, source, None, None, None, 0, -1)[0]
+        z = torch.ops.groupdis.sample(zeros, zeros, source, None, None, None, 0, -1, False)[0]
         assert_near(z, torch.from_numpy(expected), 1e-5)
 
 

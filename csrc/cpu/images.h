@@ -1,0 +1,111 @@
+// The layouts that convolutions on the CPU work in, and the copies to and from tensors' layouts.
+#pragma once
+
+#include <algorithm>
+
+#include "cpu/launch.h"
+#include "cpu/tile.h"
+
+namespace groupdis {
+
+// Where images lie in a buffer, with their channels last. Offsets count values.
+struct Layout {
+  int64_t origin, line, image;
+
+  int64_t at(int64_t n, int64_t y) const { return origin + n * image + y * line; }
+};
+
+// The size of the images between two layers.
+struct Level {
+  int64_t channels, height, width;
+
+  int64_t pixels() const { return height * width; }
+  int64_t line() const { return width * channels; }
+  int64_t values() const { return height * line(); }
+  Layout compact() const { return {0, line(), values()}; }
+
+  // With a border of zeros, which neighbouring lines and images have in common.
+  Layout bordered() const {
+    const int64_t wider = line() + channels;
+    return {wider + channels, wider, (height + 1) * wider};
+  }
+
+  int64_t bordered_size(int64_t images) const { return bordered().at(images, 0); }
+};
+
+// Calls body(image, y) for each line of `count` images, which cost about `cost` additions a value.
+template <class Body>
+void each_line(Level level, int64_t count, int64_t cost, const Body& body) {
+  share_range(count * level.height, count * level.values() * cost, [&](int64_t begin, int64_t end) {
+    const Body own = body;  // which no store can change
+    int64_t n = begin / level.height, y = begin % level.height;
+    for (int64_t i = begin; i < end; ++i) {
+      own(n, y);
+      if (++y == level.height) ++n, y = 0;
+    }
+  });
+}
+
+// Writes the part of the border that follows line y of image n, and for a first line what precedes.
+template <class T>
+GD_FN void close_line(Level level, int64_t n, int64_t y, T* bordered) {
+  const Layout layout = level.bordered();
+  const auto clear = [](T* from, int64_t count) GD_LAMBDA {
+    CpuRow<Acc<T>>{}.each(count, [&](auto at) GD_LAMBDA {
+      at.store(from, typename decltype(at)::Value{});
+    });
+  };
+  if (n == 0 && y == 0) clear(bordered, layout.origin);
+  const int64_t next_line = y + 1 == level.height ? layout.line : 0;
+  clear(bordered + layout.at(n, y) + level.line(), level.channels + next_line);
+}
+
+// Copies one image from planes to channels last, or back. The compiler turns the loop over a known
+// number of channels into shuffles.
+template <bool kToPlanes, class T>
+void reorder(Level level, const T* from, T* to) {
+  using Bits = std::conditional_t<sizeof(T) == 2, uint16_t, T>;
+  const Bits* __restrict source = reinterpret_cast<const Bits*>(from);
+  Bits* __restrict target = reinterpret_cast<Bits*>(to);
+  const int64_t pixels = level.pixels();
+  const auto copy = [&](auto channels) GD_LAMBDA {
+    for (int64_t p = 0; p < pixels; ++p) {
+      for (int64_t c = 0; c < channels; ++c) {
+        const int64_t in_planes = c * pixels + p, in_pixels = p * channels + c;
+        target[kToPlanes ? in_planes : in_pixels] = source[kToPlanes ? in_pixels : in_planes];
+      }
+    }
+  };
+  level.channels == 3 ? copy(std::integral_constant<int64_t, 3>()) : copy(level.channels);
+}
+
+// A tensor's images, which lie either in planes or with their channels last.
+template <class T>
+struct Images {
+  using Value = std::remove_const_t<T>;
+  T* data = nullptr;
+  Level level{};
+  bool planar = false;
+
+  explicit operator bool() const { return data != nullptr; }
+
+  // Returns images [first, first + count) with their channels last, in `spare` if need be.
+  const Value* read(int64_t first, int64_t count, Value* spare) const {
+    if (!planar) return data + first * level.values();
+    for (int64_t n = 0; n < count; ++n) {
+      reorder<false>(level, data + (first + n) * level.values(), spare + n * level.values());
+    }
+    return spare;
+  }
+
+  // Sets those images to what fill(buffer) writes with channels last.
+  template <class Fill>
+  void write(int64_t first, int64_t count, Value* spare, const Fill& fill) const {
+    fill(planar ? spare : data + first * level.values());
+    for (int64_t n = 0; planar && n < count; ++n) {
+      reorder<true>(level, spare + n * level.values(), data + (first + n) * level.values());
+    }
+  }
+};
+
+}  // namespace groupdis

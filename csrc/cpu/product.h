@@ -1,0 +1,148 @@
+// The product of two matrices on the tile, in blocks that fit the caches.
+#pragma once
+
+#include <algorithm>
+
+#include "cpu/launch.h"
+#include "cpu/panels.h"
+
+namespace groupdis {
+
+struct Range {
+  int64_t begin, end;
+};
+
+// In additions, as `threads_for` counts.
+inline int64_t product_work(int64_t multiply_adds) { return multiply_adds / 16; }
+
+template <class T>
+struct Product {
+  using A = Acc<T>;
+  // Rows that share one packing of a panel, and too few rows to be worth a packing.
+  static constexpr int64_t kBlockRows = 16 * kWholeTiles, kFewRows = 2;
+  static constexpr int64_t kBlockValues = kBlockDepth * kPerWord<T>;
+
+  // A transposed `a` holds words: its row k has word k of each row of the product.
+  Matrix<const T> a;
+  bool a_transposed;
+  Matrix<const T> b;
+  bool b_transposed;
+  int64_t rows, columns, depth;
+
+  int64_t panels() const { return ceil_div(columns, kPanelWidth<T>); }
+  int64_t blocks() const { return ceil_div(rows, kBlockRows) * panels(); }
+  int64_t work() const { return product_work(greater(rows, 8) * columns * depth); }
+
+  // Calls finish(row, first column, at, sums) on all of one block. `at` counts from that column.
+  template <class Finish>
+  void run_block(int64_t block, const Finish& finish) const {
+    const int64_t runs = ceil_div(rows, kBlockRows);
+    const int64_t size = ceil_div(rows, runs * kWholeTiles) * kWholeTiles;
+    const int64_t first = block / panels() * size;
+    run({first, lesser(rows, first + size)}, block % panels(), finish);
+  }
+
+  // The same for at most kBlockRows rows of one panel.
+  template <class Finish>
+  void run(Range range, int64_t panel_number, const Finish& finish) const {
+    const int64_t column = panel_number * kPanelWidth<T>;
+    const int64_t width = lesser(kPanelWidth<T>, columns - column);
+    const auto hand_over = [&](int64_t first, int64_t count, const A* sums) {
+      const Finish own = finish;  // which no store can change
+      for (int64_t i = 0; i < count; ++i) {
+        CpuRow<A>{}.each(width, [&](auto at) GD_LAMBDA {
+          own(first + i, column, at, at.load(sums + i * kPanelWidth<T>));
+        });
+      }
+    };
+    const Receiver receiver = [](const void* erased, int64_t first, int64_t count, const A* sums) {
+      (*static_cast<decltype(&hand_over)>(erased))(first, count, sums);
+    };
+    if (rows <= kFewRows && b_transposed && !a_transposed) {
+      return by_dot_products(range, column, width, receiver, &hand_over);
+    }
+    by_tiles(range, column, width, receiver, &hand_over);
+  }
+
+ private:
+  // Takes the finished sums of `count` rows, which lie kPanelWidth apart.
+  using Receiver = void (*)(const void* erased, int64_t first, int64_t count, const A* sums);
+
+  __attribute__((noinline)) void by_tiles(Range range, int64_t column, int64_t width,
+                                          Receiver receive, const void* erased) const {
+    Sums<T> panel[kBlockDepth * kTileVectors], storage[kBlockRows * kTileVectors];
+    static const Strided<kWholeTiles> sum_rows(kPanelWidth<T>), padded_rows(kBlockValues);
+    static const Strided<2 * kTileVectors> halves(kLanes<T> / 2);
+    const Strided<kWholeTiles> a_rows(a_transposed ? kPerWord<T> : a.stride);
+    const Strided<kBlockDepth> a_steps(a_transposed ? a.stride : kPerWord<T>);
+    const int vectors = ceil_div(width, kLanes<T>);
+    for (int64_t k = 0; k < depth; k += kBlockValues) {
+      const int64_t values = lesser(kBlockValues, depth - k);
+      if (b_transposed) {
+        pack_columns<T>({b[column] + k, b.stride}, values, width, panel);
+      } else {
+        pack_rows<T>([&](int64_t i) { return b[k + i] + column; }, values, width, panel);
+      }
+      for (int64_t first = range.begin; first < range.end; first += kWholeTiles) {
+        const int64_t count = lesser(kWholeTiles, range.end - first);
+        const int64_t kept = depth > kBlockValues ? first - range.begin : 0;
+        A* sums = reinterpret_cast<A*>(storage + kept * kTileVectors);
+        const T* start = a_transposed ? a[k / kPerWord<T>] + first * kPerWord<T> : a[first] + k;
+        Sweep<T> sweep{start, a_rows.at, a_steps.at, count,       ceil_div(values, kPerWord<T>),
+                       panel, vectors,   sums,       sum_rows.at, halves.at,
+                       k > 0};
+        T padded[kWholeTiles * kBlockValues];
+        if (values % kPerWord<T> && !a_transposed) {  // the last word would reach into the next row
+          for (int64_t i = 0; i < count; ++i) {
+            *std::copy_n(a[first + i] + k, values, padded + i * kBlockValues) = T{};
+          }
+          sweep.a = padded, sweep.a_rows = padded_rows.at;
+        }
+        sweep.run();
+        if (k + values == depth) receive(erased, first, count, sums);
+      }
+    }
+  }
+
+  // Reads `b` as it lies, with k across the lanes.
+  __attribute__((noinline)) void by_dot_products(Range range, int64_t column, int64_t width,
+                                                 Receiver receive, const void* erased) const {
+    constexpr int kTogether = 8;
+    A sums[kPanelWidth<T> + kTogether];
+    for (int64_t i = range.begin; i < range.end; ++i) {
+      for (int64_t j = 0; j < width; j += kTogether) {
+        Sums<T> totals[kTogether] = {};
+        for (int64_t k = 0; k < depth; k += kLanes<T> * kPerWord<T>) {
+          const Sums<T> x = words_along(a[i], k, depth);
+          GD_UNROLL(8)
+          for (int n = 0; n < kTogether; ++n) {
+            const T* row = b[column + lesser(j + n, width - 1)];
+            totals[n] = multiply_add<T>(totals[n], x, words_along(row, k, depth));
+          }
+        }
+        GD_UNROLL(8)
+        for (int n = 0; n < kTogether; ++n) sums[j + n] = Lanes<A>::total(totals[n]);
+      }
+      receive(erased, i, 1, sums);
+    }
+  }
+};
+
+// A `finish` that stores the sums as they are.
+template <class T>
+struct StoreSums {
+  Matrix<T> out;
+
+  template <class At, class V>
+  GD_FN void operator()(int64_t row, int64_t column, At at, V sums) const {
+    at.store(out[row] + column, sums);
+  }
+};
+
+template <class T, class Finish>
+void share_product(const Product<T>& product, const Finish& finish) {
+  share(product.blocks(), threads_for(product.blocks(), product.work()),
+        [&](int64_t block, int64_t) { product.run_block(block, finish); });
+}
+
+}  // namespace groupdis

@@ -1,0 +1,209 @@
+// The three products of a 4 x 4 convolution of stride 2, on bordered images. They link a big level
+// of C channels to a small one of D through a weight (D, 4, 4, C). A halving layer goes down and
+// its input's gradient up, and a doubling layer the other way round.
+#pragma once
+
+#include <vector>
+
+#include "cpu/images.h"
+#include "cpu/product.h"
+
+namespace groupdis {
+
+using Offsets = std::vector<int64_t>;
+
+// The offsets of all points of a grid, given as {count, stride} from the slowest axis on.
+inline Offsets grid(std::initializer_list<std::pair<int64_t, int64_t>> axes) {
+  int64_t size = 1;
+  for (const auto& axis : axes) size *= axis.first;
+  Offsets offsets(size);
+  int64_t filled = 1;
+  for (auto axis = std::rbegin(axes); axis != std::rend(axes); ++axis) {
+    for (int64_t i = 1; i < axis->first; ++i) {
+      const int64_t shift = i * axis->second;
+      for (int64_t j = 0; j < filled; ++j) offsets[i * filled + j] = offsets[j] + shift;
+    }
+    filled *= axis->first;
+  }
+  return offsets;
+}
+
+inline int64_t round_up(int64_t count, int64_t unit) { return ceil_div(count, unit) * unit; }
+
+// A product whose rows are the windows of up to `images` images.
+//
+// Down, a small pixel sums a 4 x 4 window: four runs of 4 C adjacent values. Up, each 2 x 2 window
+// of small pixels gives 2 x 2 big ones: two runs of 2 C adjacent sums. The tile writes whole
+// vectors, so what it writes past a run is overwritten by the next run or lands between lines.
+template <class T>
+class Windows {
+ public:
+  using A = Acc<T>;
+  Layout sums;  // of the result
+
+  Windows(Level big, Level small, bool up, int64_t images)
+      : big_(big), small_(small), up_(up), lines_(small.height + up), across_(small.width + up) {
+    const Layout in = (up ? small : big).bordered();
+    const int64_t side = up ? 2 : 4, runs = up ? 2 : 1, stride = up ? 1 : 2;
+    const int64_t channels = (up ? small : big).channels;
+    run_ = up ? 2 * big.channels : small.channels;
+    padded_run_ = round_up(run_, runs * run_ <= kLanes<T> ? kLanes<T> / runs : kLanes<T>);
+    vectors_ = runs * padded_run_ / kLanes<T>;
+    const int64_t line = round_up(across_ * run_ + padded_run_ - run_, kLanes<T>);
+    sums = {up ? line + big.channels : 0, line, runs * lines_ * line};
+    rows_ = grid({{images, in.image}, {lines_, stride * in.line}, {across_, stride * channels}});
+    steps_ = grid({{side, in.line}, {side * channels / kPerWord<T>, kPerWord<T>}});
+    out_rows_ = grid({{images, sums.image}, {lines_, runs * line}, {across_, run_}});
+    halves_ = grid({{runs, line}, {2 * padded_run_ / kLanes<T>, kLanes<T> / 2}});
+  }
+
+  int64_t packed_vectors() const { return steps_.size() * vectors_; }
+
+  void pack(const T* weight, Sums<T>* panels) {
+    panels_ = panels;
+    const int64_t taps = 16 * big_.channels, depth = steps_.size();
+    for (int64_t first = 0; first < vectors_; first += kTileVectors) {
+      const int64_t column = first * kLanes<T>, vectors = lesser(kTileVectors, vectors_ - first);
+      Sums<T>* panel = panels + first * depth;
+      if (!up_) {
+        const int64_t columns = lesser(kPanelWidth<T>, run_ - column);
+        pack_columns<T>({weight + column * taps, taps}, taps, columns, panel);
+        continue;
+      }
+      // Pixel (y, x) of the window reaches its big pixels through the taps from (2 - 2y, 2 - 2x) on.
+      const int64_t c = big_.channels;
+      const Offsets rows = grid({{2, -8 * c}, {2, -2 * c}, {small_.channels, taps}});
+      for (int64_t v = 0; v < vectors; ++v) {
+        const int64_t start = column + v * kLanes<T>;
+        const T* run = weight + 10 * c + start / padded_run_ * 4 * c;
+        const auto at = lanes_from<T>(start % padded_run_, run_);
+        const auto words = [&](const T* from, int64_t k) GD_LAMBDA {
+          const int64_t* row = &rows[k * kPerWord<T>];
+          return words_across(at, from + row[0], from + row[kPerWord<T> - 1]);
+        };
+        for (int64_t k = 0; k < depth; ++k) {
+          Sums<T>& packed = panel[k * vectors + v] = words(run, k);
+          if (padded_run_ < kLanes<T>) {  // both runs lie in one vector
+            const Sums<T> second = words(run + 4 * c, k);
+            memcpy(reinterpret_cast<A*>(&packed) + padded_run_, &second, sizeof second / 2);
+          }
+        }
+      }
+    }
+  }
+
+  int64_t work(int64_t count) const {
+    return product_work(count * lines_ * across_ * packed_vectors() * kLanes<T>);
+  }
+
+  void run(const T* bordered, int64_t count, A* out) const {
+    share_range(count * lines_, work(count), [&](int64_t begin, int64_t end) {
+      const int64_t first = begin * across_, rows = (end - begin) * across_, depth = steps_.size();
+      // A run's last vector may spill into the next run's first, so that one's panel comes later.
+      for (int64_t v = (vectors_ - 1) / kTileVectors * kTileVectors; v >= 0; v -= kTileVectors) {
+        Sweep<T>{bordered,
+                 &rows_[first],
+                 steps_.data(),
+                 rows,
+                 depth,
+                 panels_ + v * depth,
+                 int(lesser(kTileVectors, vectors_ - v)),
+                 out,
+                 &out_rows_[first],
+                 &halves_[2 * v],
+                 false}
+            .run();
+      }
+    });
+  }
+
+ private:
+  Level big_, small_;
+  bool up_;
+  int64_t lines_, across_, run_, padded_run_, vectors_;
+  Offsets rows_, steps_, out_rows_, halves_;
+  const Sums<T>* panels_ = nullptr;
+};
+
+// The weight's gradient, summed over pixels. Its sums lie transposed, as (4, 4, C, D).
+// For bfloat16, a word pairs a pixel with the same one in the second half of the images.
+template <class T>
+class WeightGradient {
+ public:
+  using A = Acc<T>;
+
+  WeightGradient(Level big, Level small, int64_t images)
+      : big_(big), small_(small), width_(round_up(small.channels, kLanes<T>)) {
+    constexpr int64_t kWord = kPerWord<T>;
+    const Layout in = big.bordered(), out = small.bordered();
+    const int64_t pairs = ceil_div(images, kWord), height = small.height, width = small.width;
+    taps_ = grid({{4, kWord * in.line}, {4 * big.channels, kWord}});
+    windows_ = grid({{pairs, kWord * in.image},
+                     {height, kWord * 2 * in.line},
+                     {width, kWord * 2 * big.channels}});
+    pixels_ = grid({{pairs, out.image}, {height, out.line}, {width, small.channels}});
+    out_rows_ = grid({{16 * big.channels, width_}});
+  }
+
+  int64_t size() const { return taps_.size() * width_; }
+
+  // Sets `sums`, or adds to them. The buffers must have room for an even number of images.
+  void run(T* big, T* small, int64_t count, T* spare, A* sums, bool add) const {
+    const int64_t pairs = ceil_div(count, kPerWord<T>);
+    if constexpr (kPerWord<T> == 2) {
+      if (count % 2) {
+        std::fill_n(big + big_.bordered_size(count), big_.bordered().image, T{});
+        std::fill_n(small + small_.bordered_size(count), small_.bordered().image, T{});
+      }
+      pair_up(big, big + pairs * big_.bordered().image, big_.bordered_size(pairs), spare);
+      big = spare;
+    }
+    static const Strided<2 * kTileVectors> halves(kLanes<T> / 2);
+    const int64_t depth = pairs * small_.pixels(), second = pairs * small_.bordered().image;
+    Sums<T> panel[kBlockDepth * kTileVectors];
+    for (int64_t column = 0; column < small_.channels; column += kPanelWidth<T>) {
+      const int64_t columns = lesser(kPanelWidth<T>, small_.channels - column);
+      const int vectors = ceil_div(columns, kLanes<T>);
+      const int64_t block = ceil_div(depth, ceil_div(depth, kBlockDepth));
+      const T* origin = small + small_.bordered().origin + column;
+      for (int64_t k = 0; k < depth; k += block) {
+        const int64_t words = lesser(block, depth - k);
+        const auto row = [&](int64_t i) {
+          return origin + pixels_[k + i / kPerWord<T>] + i % kPerWord<T> * second;
+        };
+        pack_rows<T>(row, words * kPerWord<T>, columns, panel);
+        Sweep<T>{big,   taps_.data(), &windows_[k],  int64_t(taps_.size()), words,
+                 panel, vectors,      sums + column, out_rows_.data(),      halves.at,
+                 add || k > 0}
+            .run();
+      }
+    }
+  }
+
+  int64_t strips() const { return taps_.size() / kLanes<T>; }
+
+  // Adds up one strip of taps over `parts` sets of sums, `stride` apart, into the gradient.
+  void gather(int64_t strip, const A* sums, int64_t parts, int64_t stride, T* gradient) const {
+    const int64_t tap = strip * kLanes<T>;
+    for (int64_t d = 0; d < width_; d += kLanes<T>) {
+      Sums<T> square[kLanes<T>] = {};
+      for (int64_t part = 0; part < parts; ++part) {
+        GD_UNROLL(16)
+        for (int i = 0; i < kLanes<T>; ++i) {
+          square[i] += Lanes<A>{d, kLanes<T>}.load(sums + part * stride + (tap + i) * width_);
+        }
+      }
+      transpose(square);
+      for (int64_t i = 0; i < lesser(kLanes<T>, small_.channels - d); ++i) {
+        Lanes<A>{tap, kLanes<T>}.store(gradient + (d + i) * taps_.size(), square[i]);
+      }
+    }
+  }
+
+ private:
+  Level big_, small_;
+  int64_t width_;
+  Offsets taps_, windows_, pixels_, out_rows_;
+};
+
+}  // namespace groupdis

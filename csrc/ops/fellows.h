@@ -1,0 +1,64 @@
+#pragma once
+
+#include "math/fellows.h"
+#include "ops/losses.h"
+#include "ops/pooling.h"
+
+namespace groupdis {
+
+template <class A>
+Fellows<A> read_fellows(Call& call, const Tensor& x, const Tensor& mean, const Tensor& index,
+                        double near) {
+  const auto [rows, width] = matrix_shape(x);
+  A* sizes = call.scratch<A>(1, rows).data;
+  call.map<A>(rows, 1, 8, DescribeRows<A>{read_segments(call, index, rows), sizes, nullptr});
+  return {call.input<A>(x, rows, width), call.input<A>(mean, rows, width), sizes, rows, width,
+          A(near)};
+}
+
+// Returns the fellows' means, the batch's mean product and mean spread, the share of the variance
+// that lies within groups, and the index.
+inline std::vector<Tensor> compare_fellows(const Tensor& x, const Tensor& groups, double near, int64_t num_groups) {
+  Call call(x);
+  return with_wide_type(x, [&](auto type) {
+    using A = decltype(type);
+    const auto [rows, width] = matrix_shape(x);
+    const Tensor index = index_groups(call, groups, rows, num_groups, Caller::kCompareFellows);
+    std::vector<Tensor> results{means_by_index(call, x, index, true)};
+    const Fellows<A> fellows = read_fellows<A>(call, x, results[0], index, near);
+    A* distance = call.scratch<A>(1, 1).data;
+    const Means<A> means{call.scratch<A>(3, rows), rows, rows,
+                         {new_scalar<A>(call, results), new_scalar<A>(call, results), distance}};
+    call.reduce<A>(rows, width, 8, CompareFellows<A>{fellows, means.terms});
+    call.reduce<A>(3, rows, 1, means);
+    call.reduce<A>(
+        1, width, 3 * rows,
+        ShareOfVariance<A>{{fellows.x, rows}, width, distance, new_scalar<A>(call, results)});
+    results.push_back(index);
+    return results;
+  });
+}
+
+inline Tensor compare_fellows_backward(const MaybeTensor& grad_mean,
+                                       const MaybeTensor& grad_product,
+                                       const MaybeTensor& grad_spread, const Tensor& x,
+                                       const Tensor& index, double near) {
+  Call call(x);
+  const Tensor mean = means_by_index(call, x, index, true);
+  return with_wide_type(x, [&](auto type) {
+    using A = decltype(type);
+    const auto [rows, width] = matrix_shape(x);
+    const Output<A> out(call, rows, width);
+    const Matrix<A> through = call.scratch<A>(rows, width);
+    call.reduce<A>(rows, width, 8,
+                   CompareFellowsBackward<A>{read_fellows<A>(call, x, mean, index, near),
+                                             call.input<A>(grad_mean, rows, width),
+                                             call.flat<A>(grad_product, 1),
+                                             call.flat<A>(grad_spread, 1), out, through});
+    broadcast_means<A>(call, index, through, through, rows, width, true);
+    call.map<A>(rows, width, 1, AddTo<A>{out, through, width});
+    return out.tensor;
+  });
+}
+
+}  // namespace groupdis

@@ -1,0 +1,50 @@
+#pragma once
+
+#include "math/statistics.h"
+#include "ops/tensors.h"
+
+namespace groupdis {
+
+inline Tensor standardized(const Tensor& x, double epsilon, const MaybeTensor& grad) {
+  Call call(x);
+  return with_wide_type(x, [&](auto type) {
+    using A = decltype(type);
+    const auto [rows, width] = matrix_shape(x);
+    const Output<A> out(call, rows, width);
+    const Columns<A> columns{call.input<A>(x, rows, width), rows};
+    call.map<A>(1, width, 4 * rows,
+                Standardize<A>{columns, width, A(epsilon), call.input<A>(grad, rows, width), out});
+    return out.tensor;
+  });
+}
+
+inline Tensor standardize(const Tensor& x, double epsilon) { return standardized(x, epsilon, {}); }
+
+inline Tensor standardize_backward(const Tensor& grad, const Tensor& x, double epsilon) {
+  return standardized(x, epsilon, grad);
+}
+
+// `sizes` are those of the codes that lie side by side in the columns.
+inline void track_signal_(const Tensor& signal, const Tensor& noise, const Tensor& mask,
+                          const Tensor& mu, const Tensor& logvar, const std::vector<int64_t>& sizes,
+                          double rate, double share, double enough) {
+  Call call(mu);
+  with_wide_type(mu, [&](auto type) {
+    using A = decltype(type);
+    int64_t rows, width, first = 0;
+    std::tie(rows, width) = matrix_shape(mu);
+    const Matrix<const A> means = call.input<A>(mu, rows, width);
+    const Matrix<const A> logvars = call.input<A>(logvar, rows, width);
+    for (const int64_t size : sizes) {
+      STD_TORCH_CHECK(0 <= size && size <= width - first, "groupdis: wrong sizes");
+      const auto part = [&](const Tensor& state) { return call.dense<A>(state, width) + first; };
+      call.reduce<A>(1, size, 12 * rows,
+                     TrackSignal<A>{{means.from_column(first), rows}, logvars.from_column(first),
+                                    size, A(rate), A(share), A(enough), part(signal), part(noise),
+                                    part(mask)});
+      first += size;
+    }
+  });
+}
+
+}  // namespace groupdis

@@ -1,0 +1,107 @@
+"""Whole stacks of layers on our own products, in one call each way.
+
+See csrc/ops/dense.h and csrc/ops/convolutions.h for the arguments.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+
+from groupdis.ops._backend import apply, draw_key, first_order_only
+from groupdis.ops._native import kernels
+
+_dense = kernels.dense_layers.default
+_dense_backward = kernels.dense_layers_backward.default
+_convs = kernels.conv_layers.default
+_convs_backward = kernels.conv_layers_backward.default
+
+
+def dense(
+    x: Tensor, parameters: list[Tensor], settings: list[float], wide: bool, contested: bool = False
+) -> Any:
+    if contested or torch.is_grad_enabled():
+        return apply(_Dense, x, settings, wide, contested, *parameters)
+    return _dense(x, parameters, settings, _keys(x, settings), wide)[0]
+
+
+def convolutions(
+    x: Tensor,
+    parameters: list[Tensor],
+    slopes: list[float],
+    sizes: list[int],
+    rows: bool,
+    planar: bool,
+) -> Tensor:
+    if torch.is_grad_enabled():
+        return apply(_Convolutions, x, slopes, sizes, rows, planar, *parameters)
+    return _convs(x, parameters, slopes, sizes, rows, planar, False)[0]
+
+
+def _keys(x: Tensor, settings: list[float]) -> list[Tensor]:
+    return [draw_key(x) for dropout in settings[1::2] if dropout]
+
+
+class _Dense(Function):
+    """If `contested`, the result comes twice: to train the parameters, and to train `x`."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, settings: list[float], wide: bool, contested: bool, *parameters: Tensor
+    ) -> Any:
+        keys = _keys(x, settings)
+        out, tape = _dense(x, parameters, settings, keys, wide)
+        ctx.save_for_backward(x, tape, *parameters, *keys)
+        ctx.settings = settings
+        ctx.set_materialize_grads(False)
+        return (out, out.clone()) if contested else out
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple:
+        first_order_only("linear or mlp")
+        (x, tape, *rest), count = ctx.saved_tensors, len(ctx.settings)
+        given = x, tape, rest[:count], ctx.settings, rest[count:]
+        for_x = grads[-1] is not None and ctx.needs_input_grad[0]
+        for_parameters = grads[0] is not None and any(ctx.needs_input_grad[4:])
+        found = []
+        if len(grads) == 1 and for_x and for_parameters:
+            found = _dense_backward(grads[0], *given, True, True)
+        else:
+            if for_x:
+                found += _dense_backward(grads[-1], *given, True, False)
+            if for_parameters:
+                found += _dense_backward(grads[0], *given, False, True)
+        of_parameters = found[-count:] if for_parameters else [None] * count
+        return found[0] if for_x else None, None, None, None, *of_parameters
+
+
+class _Convolutions(Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        slopes: list[float],
+        sizes: list[int],
+        rows: bool,
+        planar: bool,
+        *parameters: Tensor,
+    ) -> Tensor:
+        out, tape = _convs(x, parameters, slopes, sizes, rows, planar, True)
+        ctx.save_for_backward(x, tape, *parameters)
+        ctx.slopes, ctx.sizes = slopes, sizes
+        ctx.set_materialize_grads(False)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple:
+        first_order_only("halving_conv or doubling_conv")
+        needs = ctx.needs_input_grad
+        if grad is None:
+            return (None,) * len(needs)
+        (x, tape, *parameters), for_parameters = ctx.saved_tensors, any(needs[5:])
+        found = _convs_backward(
+            grad, x, tape, parameters, ctx.slopes, ctx.sizes, needs[0], for_parameters
+        )
+        of_parameters = found[-len(parameters) :] if for_parameters else [None] * len(parameters)
+        return found[0] if needs[0] else None, None, None, None, None, *of_parameters

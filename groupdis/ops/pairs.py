@@ -1,0 +1,123 @@
+"""Losses and measures between the rows of a batch. See csrc/math/pairs.h and fellows.h.
+
+A row's fellows are the other rows of its group.
+"""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.autograd import Function
+
+from groupdis import reference
+from groupdis.ops import _checks
+from groupdis.ops._backend import apply, first_order_only, use_kernel
+from groupdis.ops._native import kernels
+
+_pair_loss = kernels.pair_loss.default
+_compare = kernels.compare_fellows.default
+_compare_backward = kernels.compare_fellows_backward.default
+
+SIMILARITIES = ("dot", "distance", "cosine")
+TARGETS = ("own", "uniform")
+
+
+class PairLoss(NamedTuple):
+    loss: Tensor
+    information: Tensor  # InfoNCE's estimate of what a query tells of its key, in nats; no gradient
+
+
+class Fellows(NamedTuple):
+    mean: Tensor  # (N, D): m, the mean of each row's fellows, or the row itself if it has none
+    product: Tensor  # the mean of x . m, where a row without fellows counts as 0
+    spread: Tensor  # the mean of near * log(1 + d / near), with d = (1 - 1 / size) |x - m|^2
+    within: Tensor  # the share of the variance of x that lies within groups; no gradient
+
+
+def pair_loss(
+    queries: Tensor,
+    keys: Tensor,
+    groups: Tensor,
+    similarity: str = "dot",
+    scale: float = 1.0,
+    target: str = "own",
+    balanced: bool = True,
+) -> PairLoss:
+    """Let each of `queries` (N, D) choose among `keys` (N, D) by a softmax over their scores.
+
+    A score is `scale` times the dot product, minus the squared distance, or the cosine. Query i
+    has key i as its answer, and the keys of its fellows in `groups` (N,) are left out. Each other
+    key has one vote or, if `balanced`, each other group has. With the target "own" the loss is
+    InfoNCE, -log p(answer). With "uniform" it is KL(the votes' shares || p), 0 for a pure guess.
+    """
+    op = "pair_loss"
+    _checks.matrix(op, "queries", queries)
+    _checks.same_shape(op, "keys", keys, queries)
+    _checks.choice(op, "similarity", similarity, SIMILARITIES)
+    _checks.choice(op, "target", target, TARGETS)
+    if keys.dtype is not queries.dtype:
+        queries, keys = _checks.common_dtype(op, "queries keys", queries, keys)
+    groups = _checks.group_ids(op, groups, queries, None)
+    queries, keys = reference.widened(queries), reference.widened(keys)
+    if not (use_kernel(queries) and queries.numel()):
+        found = reference.pair_loss(queries, keys, groups, similarity, scale, target, balanced)
+    else:
+        settings = SIMILARITIES.index(similarity), scale, target == "uniform", balanced
+        found = apply(_PairLoss, queries, keys, groups, settings)
+    return PairLoss(*found)
+
+
+def compare_fellows(
+    x: Tensor, groups: Tensor, near: float = 1.0, num_groups: int | None = None
+) -> Fellows:
+    """Compare each row of `x` (N, D) with the mean of its fellows in `groups` (N,).
+
+    The spread grows as the squared distance up to about `near`, and beyond as its logarithm.
+    Everything comes back in at least float32.
+    """
+    op = "compare_fellows"
+    _checks.matrix(op, "x", x)
+    groups = _checks.group_ids(op, groups, x, num_groups)
+    if not near > 0:
+        raise ValueError(f"{op}: near must be positive, got {near}")
+    x = reference.widened(x)
+    if not use_kernel(x):
+        return Fellows(*reference.compare_fellows(x, groups, near, num_groups))
+    return Fellows(*apply(_Compare, x, groups, near, -1 if num_groups is None else num_groups))
+
+
+class _PairLoss(Function):
+    @staticmethod
+    def forward(ctx: Any, queries: Tensor, keys: Tensor, groups: Tensor, settings: tuple) -> tuple:
+        loss, information = _pair_loss(queries, keys, groups, *settings, None, False, False)
+        ctx.save_for_backward(queries, keys, groups)
+        ctx.settings = settings
+        ctx.mark_non_differentiable(information)
+        ctx.set_materialize_grads(False)
+        return loss, information
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor | None, _: None) -> tuple:
+        first_order_only("pair_loss")
+        if upstream is None:
+            return None, None, None, None
+        for_queries, for_keys = ctx.needs_input_grad[:2]
+        grads = _pair_loss(*ctx.saved_tensors, *ctx.settings, upstream, for_queries, for_keys)
+        return grads[0] if for_queries else None, grads[-1] if for_keys else None, None, None
+
+
+class _Compare(Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, groups: Tensor, near: float, num_groups: int) -> tuple:
+        mean, product, spread, within, index = _compare(x, groups, near, num_groups)
+        ctx.save_for_backward(x, index)
+        ctx.near = near
+        ctx.mark_non_differentiable(within)
+        ctx.set_materialize_grads(False)
+        return mean, product, spread, within
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple:
+        first_order_only("compare_fellows")
+        if all(grad is None for grad in grads[:3]):
+            return None, None, None, None
+        return _compare_backward(*grads[:3], *ctx.saved_tensors, ctx.near), None, None, None
