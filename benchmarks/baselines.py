@@ -15,7 +15,7 @@ from groupdis.training.graph import Graphed
 
 
 class AtItsBest:
-    """Baseline (b): the trainer's model on the twins, with autocast and PyTorch's fused AdamW.
+    """The trainer's model on the twins, with autocast and PyTorch's fused AdamW.
 
     It makes no backward pass that goes unused, and its convolutions are channels-last too.
     """
@@ -61,7 +61,7 @@ class AtItsBest:
 
 
 def at_its_best(trainer: Trainer) -> dict[str, Job]:
-    """Return every way to run baseline (b) on this device."""
+    """Return every way to run `AtItsBest` on this device."""
     ways = {"eager": (False, False), "compiled": (True, False)}
     if DEVICE.type == "cuda":
         ways |= {"graph": (False, True), "compiled graph": (True, True)}
@@ -74,7 +74,7 @@ def _hidden(*widths: int) -> list[nn.Module]:
 
 
 class AsListed(nn.Module):
-    """Baseline (a): the thesis's listings 5.1 to 5.5, in float32, pooling in every phase."""
+    """The thesis's listings 5.1 to 5.5, in float32, pooling in every phase."""
 
     def __init__(self, digits: Tensor, batch_size: int, learning_rate: float) -> None:
         super().__init__()

@@ -14,6 +14,11 @@ from groupdis.ops._native import instruction_set
 _tables: dict[str, list[dict[str, str]]] = defaultdict(list)
 
 
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    """Training steps come first, and so do their tables."""
+    items.sort(key=lambda item: item.path.name != "test_steps.py")
+
+
 @pytest.fixture(autouse=True)
 def _fresh_start() -> None:
     torch.manual_seed(0)
@@ -24,8 +29,8 @@ def _fresh_start() -> None:
 def race(benchmark: Any) -> Callable[..., dict[str, float]]:
     """Return each job's median seconds. They also go into --benchmark-json, as extra_info."""
 
-    def run(jobs: dict[str, Job], laps: int = 21) -> dict[str, float]:
-        rivals = Race(jobs)
+    def run(jobs: dict[str, Job], laps: int = 21, turn_seconds: float = 0.01) -> dict[str, float]:
+        rivals = Race(jobs, turn_seconds)
         benchmark.pedantic(rivals.lap, rounds=laps)
         benchmark.extra_info["seconds"] = rivals.medians()
         return rivals.medians()

@@ -3,7 +3,8 @@
 import os
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch.profiler import ProfilerActivity, profile
@@ -29,7 +30,7 @@ def seconds_per_call(job: Job, calls: int) -> float:
 class Race:
     """Jobs take turns, so that a machine whose speed drifts slows them all alike."""
 
-    def __init__(self, jobs: dict[str, Job], turn_seconds: float = 0.01) -> None:
+    def __init__(self, jobs: dict[str, Job], turn_seconds: float) -> None:
         self.jobs = jobs
         self.calls = {}
         for name, job in jobs.items():
@@ -45,6 +46,24 @@ class Race:
 
     def medians(self) -> dict[str, float]:
         return {name: statistics.median(times) for name, times in self.times.items()}
+
+
+def raced_alone(jobs: dict[str, Job], laps: int, turn_seconds: float) -> dict[str, float]:
+    """What the `race` fixture does, for a process that pytest does not run."""
+    rivals = Race(jobs, turn_seconds)
+    for _ in range(laps):
+        rivals.lap()
+    return rivals.medians()
+
+
+@contextmanager
+def threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def peak_bytes(job: Job) -> int:

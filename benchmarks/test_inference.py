@@ -1,18 +1,20 @@
-"""model.encode and model.decode against the same layers as a plain nn.Sequential."""
+"""model.encode and model.decode against the same layers as a plain nn.Sequential, in float32."""
 
 import copy
 from collections.abc import Callable, Iterable
+from functools import partial
 
 import pytest
 import torch
 from torch import Tensor, nn
 
-from benchmarks.measure import DEVICE, peak_bytes
-from benchmarks.workloads import OWN_BATCH, workload
+from benchmarks.measure import DEVICE, Job, peak_bytes
+from benchmarks.workloads import workload
 from groupdis.nn import Dense, HalvingConv
 
 ACTIVATIONS = {"relu": nn.ReLU(inplace=True), "silu": nn.SiLU(inplace=True)}
-RUN = 1024  # plain PyTorch, too, is faster on runs of images than on all at once
+# Plain PyTorch, too, is faster on runs of images than on all at once. It gets the best of these.
+RUNS = (240, 1000) if DEVICE.type == "cpu" else (15_000,)
 
 
 def plain(layers: Iterable) -> nn.Sequential:
@@ -31,7 +33,7 @@ def plain(layers: Iterable) -> nn.Sequential:
 @pytest.mark.parametrize("name", ["default", "thesis"])
 @pytest.mark.parametrize("call", ["encode", "decode"])
 def test_inference(call: str, name: str, count: int, race: Callable, row: Callable) -> None:
-    model = workload(name, OWN_BATCH[name], "fp32").model.eval()
+    model = workload(name, precision="fp32").model.eval()
     convs, head = plain(model.encoder.convs), plain(model.encoder.mlp)
     tail, deconvs = plain(model.decoder.mlp), plain(model.decoder.convs)
     channels, height, width = model.decoder.first_shape
@@ -47,38 +49,47 @@ def test_inference(call: str, name: str, count: int, race: Callable, row: Callab
         return x.sigmoid_().view(-1, 3, 28, 28)
 
     @torch.no_grad()
-    def in_runs(function: Callable, rows: Tensor) -> Tensor:
-        size = RUN if DEVICE.type == "cpu" else 16 * RUN
-        return (
-            function(rows)
-            if len(rows) == 1
-            else torch.cat([function(run) for run in rows.split(size)])
-        )
+    def in_runs(function: Callable, size: int, rows: Tensor) -> Tensor:
+        first = function(rows[:size] if count > size else rows)
+        if count <= size:
+            return first.contiguous()
+        out = first.new_empty(count, *first.shape[1:])
+        out[:size] = first
+        for start in range(size, count, size):
+            out[start : start + size] = function(rows[start : start + size])
+        return out
 
     images = torch.randint(256, (count, 3, 28, 28), dtype=torch.uint8, device=DEVICE)
     instance, group = torch.randn(2, count, 15, device=DEVICE)
-    jobs = {
-        "encode": {
-            "ours": lambda: model.encode(images),
-            "plain": lambda: in_runs(encode, images).chunk(2, dim=1),
-        },
-        "decode": {
-            "ours": lambda: model.decode(instance, group),
-            "plain": lambda: in_runs(decode, torch.cat([instance, group], dim=1)),
-        },
-    }[call]
-    time = race(jobs, 41 if count == 1 else 2)
-    result_bytes = 2 * instance.nbytes if call == "encode" else 4 * images.nbytes
+
+    def theirs(function: Callable, size: int) -> Job:
+        if call == "encode":
+            return lambda: in_runs(function, size, images).chunk(2, dim=1)
+        return lambda: in_runs(function, size, torch.cat([instance, group], dim=1))
+
+    ours = {
+        "encode": partial(model.encode, images),
+        "decode": partial(model.decode, instance, group),
+    }
+    eager = encode if call == "encode" else decode
+    # Freezing lets the compiler lay the weights out once, as it would for a deployed model.
+    compiled = torch.compile(eager, fullgraph=True, dynamic=False, options={"freezing": True})
+    ways, sizes = {"eager": eager, "compiled": compiled}, RUNS[: 1 if count == 1 else None]
+    rivals = {f"{way} {size}": theirs(ways[way], size) for way in ways for size in sizes}
+    for rival in rivals.values():
+        torch.testing.assert_close(rival(), ours[call](), rtol=0, atol=1e-2)
+    time = race({"ours": ours[call], **rivals}, 41 if count == 1 else 3)
+    fastest = min(rivals, key=time.__getitem__)
+    shown = {"ours": time["ours"]} | {w: min(time[f"{w} {size}"] for size in sizes) for w in ways}
     row(
         "Encoding and decoding, ms",
         {
             "call": f"{name} {call}",
             "images": str(count),
-            **{
-                rival: f"{seconds * 1e3:.{3 if count == 1 else 0}f}"
-                for rival, seconds in time.items()
-            },
-            "speed-up": f"{time['plain'] / time['ours']:.2f}x",
-            "MB beyond the result": f"{(peak_bytes(jobs['ours']) - result_bytes) / 1e6:.1f}",
+            **{way: f"{s * 1e3:.{3 if count == 1 else 0}f}" for way, s in shown.items()},
+            "speed-up": f"{time[fastest] / time['ours']:.2f}x",
+            "peak MB, ours / theirs": " / ".join(
+                f"{peak_bytes(job) / 1e6:.2f}" for job in (ours[call], rivals[fastest])
+            ),
         },
     )

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from benchmarks.baselines import AsListed, at_its_best
 from benchmarks.measure import DEVICE, Job, seconds_per_call
-from benchmarks.workloads import OWN_BATCH, digits, workload
+from benchmarks.workloads import OWN_BATCH, PRECISIONS, digits, workload
 from groupdis import ops
 from groupdis.data import random_colors
 from groupdis.pictures import psnr
@@ -30,11 +30,11 @@ def test_time_to_psnr(name: str, row: Callable) -> None:
 
     trainer = workload(name, OWN_BATCH[name], "auto")
     rivals: dict[str, tuple[Job, Callable]] = {
-        f"(b) {way}": (job, through(job.model)) for way, job in at_its_best(trainer).items()
+        way: (job, through(job.model)) for way, job in at_its_best(trainer).items()
     }
     if name == "thesis":
         listed = AsListed(train.images, 100, trainer.settings.learning_rate)
-        rivals["(a)"] = listed, listed.reconstruct
+        rivals["the listings, in fp32"] = listed, listed.reconstruct
     cells = {}
     with trainer.running() as step:
         rivals = {"ours": (step, through(trainer.model))} | rivals
@@ -48,7 +48,10 @@ def test_time_to_psnr(name: str, row: Callable) -> None:
                     if psnr([(reconstruct(images), images)]) >= GOALS[name]:
                         cells[way] = f"{seconds[way]:.1f} ({done})"
     reached = {way: cells.get(way, "not reached") for way in rivals}
-    row("Seconds (and steps) to a fixed PSNR", {"recipe": name, "dB": str(GOALS[name]), **reached})
+    row(
+        "Seconds (and steps) to a fixed PSNR",
+        {"recipe": name, "precision": PRECISIONS[-1], "dB": str(GOALS[name]), **reached},
+    )
 
 
 def megabytes_held() -> float:

@@ -44,9 +44,20 @@ CASES = {
     "bias_activation, dropout": Case(
         1, lambda f, g, n, t, x: f.bias_activation(x, t[0], "relu", 0.5), (100, 1000), (1024, 1024)
     ),
+    "sample_fellows": Case(
+        2, lambda f, g, n, t, *x: f.sample_fellows(*x, g, x[0].shape[1] // 2, n)[:4]
+    ),
+    "compare_fellows": Case(1, lambda f, g, n, t, x: f.compare_fellows(x, g, 0.2, n)[:3]),
+    "standardize": Case(1, lambda f, g, n, t, x: f.standardize(x, 0.03)),
+    "pair_loss": Case(
+        2,
+        lambda f, g, n, t, *x: f.pair_loss(*x, g, "distance", 0.1, "own", True)[0],
+        large=(2048, 32),
+    ),
 }
-RUNS = [(name, size, 8) for size in ("small", "large") for name in CASES]
-RUNS += [("group_mean", "large", members) for members in (1, 32768)]
+RUNS = [(name, "small", 8) for name in CASES]
+RUNS += [pytest.param(name, "large", 8, marks=pytest.mark.long) for name in CASES]
+RUNS += [pytest.param("group_mean", "large", n, marks=pytest.mark.long) for n in (1, 32768)]
 
 
 class Empty(torch.autograd.Function):

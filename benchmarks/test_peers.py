@@ -81,8 +81,8 @@ def test_adversarial_autoencoder(race: Callable, row: Callable) -> None:
         for optimizer in optimizers:
             optimizer.step()
 
-    with workload("thesis", 100, "auto").running() as step:
-        add(row, "AAE step, default precision", "pythae", race({"ours": step, "theirs": theirs}))
+    with workload("thesis", precision="fp32").running() as step:
+        add(row, "AAE step, both in fp32", "pythae", race({"ours": step, "theirs": theirs}))
 
 
 @pytest.mark.parametrize(("count", "side"), [(3000, 50), (100, 1500)])

@@ -1,114 +1,96 @@
-"""Whole training steps, batch building included, against plain PyTorch and against the floor."""
+"""Whole training steps against the same model in plain PyTorch, eager and compiled."""
 
+import json
+import os
+import subprocess
+import sys
 from collections.abc import Callable
+from pathlib import Path
 
 import pytest
-import torch
-from torch.profiler import ProfilerActivity, profile
-from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks.baselines import AsListed, AtItsBest, at_its_best
-from benchmarks.measure import DEVICE, Job, copying, peak_bytes
+from benchmarks.baselines import AsListed
+from benchmarks.measure import DEVICE, threads
+from benchmarks.steps import compare
 from benchmarks.workloads import OWN_BATCH, PRECISIONS, digits, workload
-from groupdis import Trainer
 from groupdis.nn import Network
-from groupdis.training.graph import WARMUP_STEPS
+from groupdis.ops._native import instruction_set
 
-SIDE = 8192 if DEVICE.type == "cuda" else 1536  # of the square product that sets the best rate
-
-
-def work(trainer: Trainer) -> tuple[int, int]:
-    """Return a step's floating-point operations in products, and its optimiser's bytes."""
-    plain, updated = AtItsBest(trainer), []
-    plain.optimizer.register_step_pre_hook(
-        lambda *_: updated.extend(p.numel() for p in plain.model.parameters() if p.grad is not None)
-    )
-    with FlopCounterMode(display=False) as counter:
-        plain()
-    # Weight and both moments are read and written. In bf16, gradient and working copy are halves.
-    return counter.get_total_flops(), 28 * sum(updated)
+long = pytest.mark.long
 
 
-def products(dtype: torch.dtype) -> dict[str, Job]:
-    a, b = torch.randn(2, SIDE, SIDE, device=DEVICE).to(dtype)
-    jobs: dict[str, Job] = {"mm": lambda: a @ b.T}
-    if DEVICE.type == "cpu" and torch.backends.mkldnn.is_available():
-        jobs["onednn"] = lambda: torch.ops.mkldnn._linear_pointwise(a, b, None, "none", [], "")
-    return jobs
-
-
-def kernels(job: Job) -> int:
-    with profile(activities=[ProfilerActivity.CUDA]) as run:
-        job()
-        torch.cuda.synchronize()
-    return sum(event.device_type == torch.autograd.DeviceType.CUDA for event in run.events())
-
-
-def compare(trainer: Trainer, listed: Job | None, race: Callable, laps: int) -> dict[str, str]:
-    flops, optimizer_bytes = work(trainer)
-    best, library = at_its_best(trainer), products(trainer.dtype)
-    working_copy = sum(2 * p.numel() for p in trainer.model.parameters()) * (
-        trainer.dtype.itemsize == 2
-    )
-    # While our trainer runs, freed memory stays with the process, for the baselines too.
-    with trainer.running() as step:
-        step()  # libraries allocate their workspaces
-        peak = peak_bytes(step) + working_copy  # before a CUDA graph takes memory of its own
-        for _ in range(WARMUP_STEPS + 1):
-            for job in (step, *best.values()):
-                job()
-        jobs = {"ours": step, **best, **library, "copy": copying(optimizer_bytes)}
-        time = race(jobs | ({"listed": listed} if listed else {}), laps)
-        fastest = min(best, key=time.__getitem__)
-        counts = (
-            {"kernels, ours / (b)": f"{kernels(step)} / {kernels(best[fastest])}"}
-            if DEVICE.type == "cuda"
-            else {}
-        )
-        plain_peak = peak_bytes(best[fastest if "graph" not in fastest else "eager"])
-    ours = time["ours"]
-    floor = flops / (2 * SIDE**3) * min(time[name] for name in library) + time["copy"]
-    return {
-        "ours": f"{ours * 1e3:.2f}",
-        "(a)": f"{time['listed'] * 1e3:.2f}" if listed else "",
-        **{f"(b) {name}": f"{time[name] * 1e3:.2f}" for name in best},
-        "floor": f"{floor * 1e3:.2f}",
-        "vs (a)": f"{time['listed'] / ours:.2f}x" if listed else "",
-        "vs (b)": f"{time[fastest] / ours:.2f}x",
-        "(b) / floor": f"{time[fastest] / floor:.2f}",
-        "ours / floor": f"{ours / floor:.2f}",
-        "memory / (b)'s": f"{peak / plain_peak:.2f}",
-        **counts,
+def raced(name: str, race: Callable, laps: int, precisions: list[str], **how) -> list[dict]:
+    trainers = {precision: workload(name, precision=precision, **how) for precision in precisions}
+    source = trainers[precisions[0]].source
+    as_listed = name == "thesis" and not how.get("model")
+    listed = AsListed(digits()[0].images, source.batch_size, 2e-4) if as_listed else None
+    described = {
+        "recipe": name,
+        "images": "x".join(map(str, source.image_shape)),
+        "batch": str(source.batch_size),
     }
+    return [described | cells for cells in compare(trainers, race, laps, listed)]
 
 
-@pytest.mark.parametrize("precision", PRECISIONS)
-@pytest.mark.parametrize("large", [False, True], ids=["own", "1024"])
-@pytest.mark.parametrize("name", OWN_BATCH)
-def test_step(name: str, large: bool, precision: str, race: Callable, row: Callable) -> None:
-    batch = 1024 if large else OWN_BATCH[name]
-    trainer = workload(name, batch, precision)
-    listed = AsListed(digits()[0].images, batch, 2e-4) if name == "thesis" else None
-    cells = compare(trainer, listed, race, 5 if large else 21)
-    row("Training steps, ms", {"recipe": name, "batch": str(batch), "precision": precision} | cells)
+@pytest.mark.parametrize("side", [28, 64, pytest.param(128, marks=long)])
+def test_own_default_step(side: int, race: Callable, row: Callable) -> None:
+    shape = None if side == 28 else (3, side, side)
+    for cells in raced("default", race, 15, PRECISIONS, shape=shape):
+        row("The default training step, ms", cells)
 
 
+@pytest.mark.parametrize("name", ["context", "thesis", pytest.param("fixed CNN", marks=long)])
+def test_own_step_of_another_recipe(name: str, race: Callable, row: Callable) -> None:
+    for cells in raced(name, race, 11, PRECISIONS):
+        row("Other recipes' steps, ms", cells)
+
+
+AVX2_ALONE = """
+import json
+from benchmarks.measure import raced_alone
+from benchmarks.test_steps import raced
+print(json.dumps(raced("default", raced_alone, 15, ["fp32"])))
+"""
+
+
+@long
+@pytest.mark.skipif(DEVICE.type != "cpu" or instruction_set != "avx512", reason="needs AVX-512")
+def test_default_step_with_avx2_alone(tmp_path: Path, row: Callable) -> None:
+    """Both sides are held to AVX2, which each library reads from a variable when it loads."""
+    limits = {"ONEDNN_MAX_CPU_ISA": "AVX2", "MKL_ENABLE_INSTRUCTIONS": "AVX2"}
+    # The compiler's cache would hand back code that was written for AVX-512.
+    cache = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
+    environment = os.environ | limits | cache | {"ATEN_CPU_CAPABILITY": "avx2"}
+    printed = subprocess.check_output([sys.executable, "-c", AVX2_ALONE], env=environment)
+    (cells,) = json.loads(printed.splitlines()[-1])
+    row("The default training step, ms", cells | {"precision": "fp32, AVX2 alone"})
+
+
+@long
+@pytest.mark.parametrize("name", [name for name in OWN_BATCH if name != "fixed CNN"])
+def test_batch_of_1024(name: str, race: Callable, row: Callable) -> None:
+    for cells in raced(name, race, 5, PRECISIONS, batch=1024):
+        row("Steps at a large batch, ms", cells)
+
+
+# By name: the recipe, its threads, and how it is changed.
 UNTUNED = {
-    "MLP of 333 and 77": ("thesis", 37, 2, Network((), (333, 77), "relu", 0.2)),
-    "CNN of 12, 20, 50": ("default", 200, 1, Network((12, 20, 50), (100,), "leaky_relu")),
-    "CNN of 5": ("context", 9, 2, Network((5,), (40,), "silu")),
+    "as it is": ("default", 3, {"batch": 20, "shape": (1, 45, 83)}),
+    "as it is, wide images": ("default", 1, {"batch": 8, "shape": (5, 20, 200)}),
+    "CNN of 12, 20, 50": ("default", 1, {"batch": 200, "network": ((12, 20, 50), (100,))}),
+    "CNN of 96, 192, 384": ("default", 2, {"batch": 32, "network": ((96, 192, 384), (512,))}),
+    "MLP of 333 and 77": ("thesis", 2, {"batch": 37, "network": ((), (333, 77), "relu", 0.2)}),
+    "CNN of 5": ("context", 2, {"batch": 9, "network": ((5,), (40,), "silu")}),
 }
 
 
-@pytest.mark.long
+@long
 @pytest.mark.parametrize("name", UNTUNED)
 def test_untuned_step(name: str, race: Callable, row: Callable) -> None:
-    recipe, batch, threads, network = UNTUNED[name]
-    before = torch.get_num_threads()
-    torch.set_num_threads(threads)
-    try:
-        cells = compare(workload(recipe, batch, "auto", {"network": network}), None, race, 21)
-    finally:
-        torch.set_num_threads(before)
-    described = {"recipe": recipe, "network": name, "batch": str(batch), "threads": str(threads)}
-    row("Steps of other shapes, ms", described | {k: v for k, v in cells.items() if v})
+    recipe, count, how = UNTUNED[name]
+    how = dict(how)
+    if "network" in how:
+        how["model"] = {"network": Network(*how.pop("network"))}
+    with threads(count):
+        for cells in raced(recipe, race, 9, PRECISIONS, **how):
+            row("Steps of other shapes, ms", {"network": name, "threads": str(count)} | cells)

@@ -112,10 +112,10 @@ def sample_fellows(
     logvar: Tensor,
     groups: Tensor,
     group_dims: int,
-    num_groups: int | None,
-    noise: Tensor | None,
-    prior_mu: Tensor | None,
-    prior_logvar: Tensor | None,
+    num_groups: int | None = None,
+    noise: Tensor | None = None,
+    prior_mu: Tensor | None = None,
+    prior_logvar: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
     sizes = [mu.shape[1] - group_dims, group_dims]
     own_mu, group_mu, own_logvar, group_logvar = *mu.split(sizes, 1), *logvar.split(sizes, 1)

@@ -56,7 +56,7 @@ BENCHMARKS = {
     "inference": ["benchmarks/test_inference.py"],
     "steps": ["benchmarks/test_steps.py", "-k", "own"],
     "ops": ["benchmarks/test_ops.py"],
-    "large-steps": ["benchmarks/test_steps.py", "-k", "1024"],
+    "large-steps": ["benchmarks/test_steps.py", "-k", "1024", "-m", "long"],
 }
 
 

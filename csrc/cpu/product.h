@@ -10,10 +10,12 @@ namespace groupdis {
 
 struct Range {
   int64_t begin, end;
+
+  int64_t size() const { return end - begin; }
 };
 
-// In additions, as `threads_for` counts.
-inline int64_t product_work(int64_t multiply_adds) { return multiply_adds / 16; }
+// In additions, as `threads_for` counts. The tile does this many multiply-adds in the time of one.
+inline int64_t product_work(int64_t multiply_adds) { return multiply_adds / 48; }
 
 template <class T>
 struct Product {

@@ -13,8 +13,7 @@
 
 namespace groupdis {
 
-// Waking the pool takes about as long as this many additions, or 16 times as many multiply-adds in
-// the product tile.
+// Waking the pool takes about as long as this many additions, data moved between cores included.
 constexpr int64_t kWorthSharing = 1 << 16;
 
 // Keeps account of what sharing has lately gained. The pool ends a job only when every thread has

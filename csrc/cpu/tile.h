@@ -64,6 +64,8 @@ struct Sweep {
   Acc<T>* out;
   const int64_t *out_rows, *out_halves;
   bool add;  // to what is in `out`
+  // The sum may run over several stretches of `depth` words, whose starts are `pitch` words apart.
+  int64_t stretches = 1, pitch = 0;
 
   void run() const {
     if constexpr (kTileVectors == 4) {
@@ -88,17 +90,20 @@ struct Sweep {
     GD_UNROLL(12)
     for (int i = 0; i < kRows; ++i) row[i] = a + a_rows[lesser(first + i, rows - 1)];
     Sums<T> sums[kRows][kVectors] = {};
-    const Sums<T>* b = panel;
-    const int64_t *step = a_steps, *const end = a_steps + depth;
+    int64_t stretch = 0;
     do {
-      GD_UNROLL(12)
-      for (int i = 0; i < kRows; ++i) {
-        const Sums<T> word = broadcast_word(row[i] + *step);
-        GD_UNROLL(4)
-        for (int v = 0; v < kVectors; ++v) sums[i][v] = multiply_add<T>(sums[i][v], word, b[v]);
-      }
-      b += kVectors;
-    } while (++step != end);
+      const Sums<T>* b = panel + stretch * pitch * kVectors;
+      const int64_t *step = a_steps + stretch * pitch, *const end = step + depth;
+      do {
+        GD_UNROLL(12)
+        for (int i = 0; i < kRows; ++i) {
+          const Sums<T> word = broadcast_word(row[i] + *step);
+          GD_UNROLL(4)
+          for (int v = 0; v < kVectors; ++v) sums[i][v] = multiply_add<T>(sums[i][v], word, b[v]);
+        }
+        b += kVectors;
+      } while (++step != end);
+    } while (++stretch < stretches);
 
     const Sweep own = *this;  // which no store can change
     int64_t columns[kVectors + 1];

@@ -13,10 +13,10 @@ namespace groupdis {
 using Offsets = std::vector<int64_t>;
 
 // The offsets of all points of a grid, given as {count, stride} from the slowest axis on.
-inline Offsets grid(std::initializer_list<std::pair<int64_t, int64_t>> axes) {
+inline Offsets grid(std::initializer_list<std::pair<int64_t, int64_t>> axes, int64_t origin = 0) {
   int64_t size = 1;
   for (const auto& axis : axes) size *= axis.first;
-  Offsets offsets(size);
+  Offsets offsets(size, origin);
   int64_t filled = 1;
   for (auto axis = std::rbegin(axes); axis != std::rend(axes); ++axis) {
     for (int64_t i = 1; i < axis->first; ++i) {
@@ -30,31 +30,74 @@ inline Offsets grid(std::initializer_list<std::pair<int64_t, int64_t>> axes) {
 
 inline int64_t round_up(int64_t count, int64_t unit) { return ceil_div(count, unit) * unit; }
 
+// Along one axis: neighbouring windows, and those of their taps that lie inside the image.
+struct Band {
+  Range windows, taps;
+};
+
+// Cuts `windows` windows of `side` taps, `stride` apart, where the taps inside `length` change.
+inline std::vector<Band> bands(int64_t windows, int64_t side, int64_t stride, int64_t length) {
+  std::vector<Band> found;
+  for (int64_t i = 0; i < windows; ++i) {
+    const Range taps{i == 0, lesser(side, length + 1 - i * stride)};
+    if (i > 1 && taps.end == found.back().taps.end) {
+      ++found.back().windows.end;
+    } else {
+      found.push_back({{i, i + 1}, taps});
+    }
+  }
+  return found;
+}
+
 // A product whose rows are the windows of up to `images` images.
 //
 // Down, a small pixel sums a 4 x 4 window: four runs of 4 C adjacent values. Up, each 2 x 2 window
 // of small pixels gives 2 x 2 big ones: two runs of 2 C adjacent sums. The tile writes whole
 // vectors, so what it writes past a run is overwritten by the next run or lands between lines.
+//
+// In a small image many windows reach into the border. Given images enough to fill tiles with them,
+// they form patches of their own, which skip the zeros.
 template <class T>
 class Windows {
  public:
   using A = Acc<T>;
   Layout sums;  // of the result
 
-  Windows(Level big, Level small, bool up, int64_t images)
-      : big_(big), small_(small), up_(up), lines_(small.height + up), across_(small.width + up) {
-    const Layout in = (up ? small : big).bordered();
+  Windows(Level big, Level small, bool up, int64_t images) : big_(big), small_(small), up_(up) {
+    const Level from = up ? small : big;
+    const Layout in = from.bordered();
     const int64_t side = up ? 2 : 4, runs = up ? 2 : 1, stride = up ? 1 : 2;
-    const int64_t channels = (up ? small : big).channels;
+    const int64_t lines = small.height + up, across = small.width + up, channels = from.channels;
     run_ = up ? 2 * big.channels : small.channels;
     padded_run_ = round_up(run_, runs * run_ <= kLanes<T> ? kLanes<T> / runs : kLanes<T>);
     vectors_ = runs * padded_run_ / kLanes<T>;
-    const int64_t line = round_up(across_ * run_ + padded_run_ - run_, kLanes<T>);
-    sums = {up ? line + big.channels : 0, line, runs * lines_ * line};
-    rows_ = grid({{images, in.image}, {lines_, stride * in.line}, {across_, stride * channels}});
-    steps_ = grid({{side, in.line}, {side * channels / kPerWord<T>, kPerWord<T>}});
-    out_rows_ = grid({{images, sums.image}, {lines_, runs * line}, {across_, run_}});
+    const int64_t line = round_up(across * run_ + padded_run_ - run_, kLanes<T>);
+    sums = {up ? line + big.channels : 0, line, runs * lines * line};
+    pitch_ = side * channels / kPerWord<T>;
+    steps_ = grid({{side, in.line}, {pitch_, kPerWord<T>}});
     halves_ = grid({{runs, line}, {2 * padded_run_ / kLanes<T>, kLanes<T> / 2}});
+
+    const auto cut = [&](bool worth, int64_t windows, int64_t length) {
+      return worth ? bands(windows, side, stride, length)
+                   : std::vector<Band>{{{0, windows}, {0, side}}};
+    };
+    const bool several = images >= 3 && channels >= 8;
+    const bool columns_apart = several && run_ == padded_run_ && channels % kPerWord<T> == 0;
+    for (const Band& y : cut(several, lines, from.height)) {
+      for (const Band& x : cut(columns_apart, across, from.width)) {
+        const int64_t height = y.windows.size(), width = x.windows.size();
+        const auto offsets = [&](int64_t image, int64_t down, int64_t right) {
+          return grid({{images, image}, {height, down}, {width, right}},
+                      y.windows.begin * down + x.windows.begin * right);
+        };
+        const int64_t joined = x.taps.size() == side ? y.taps.size() : 1;
+        patches_.push_back({height, width, offsets(in.image, stride * in.line, stride * channels),
+                            offsets(sums.image, runs * line, run_),
+                            y.taps.begin * pitch_ + x.taps.begin * channels / kPerWord<T>,
+                            joined * x.taps.size() * channels / kPerWord<T>,
+                            y.taps.size() / joined});
+      }
+    }
   }
 
   int64_t packed_vectors() const { return steps_.size() * vectors_; }
@@ -92,36 +135,46 @@ class Windows {
     }
   }
 
-  int64_t work(int64_t count) const {
-    return product_work(count * lines_ * across_ * packed_vectors() * kLanes<T>);
-  }
-
   void run(const T* bordered, int64_t count, A* out) const {
-    share_range(count * lines_, work(count), [&](int64_t begin, int64_t end) {
-      const int64_t first = begin * across_, rows = (end - begin) * across_, depth = steps_.size();
-      // A run's last vector may spill into the next run's first, so that one's panel comes later.
-      for (int64_t v = (vectors_ - 1) / kTileVectors * kTileVectors; v >= 0; v -= kTileVectors) {
-        Sweep<T>{bordered,
-                 &rows_[first],
-                 steps_.data(),
-                 rows,
-                 depth,
-                 panels_ + v * depth,
-                 int(lesser(kTileVectors, vectors_ - v)),
-                 out,
-                 &out_rows_[first],
-                 &halves_[2 * v],
-                 false}
-            .run();
+    // A run's last vector may spill into the next run's first, so that one's panel comes later.
+    for (int64_t v = (vectors_ - 1) / kTileVectors * kTileVectors; v >= 0; v -= kTileVectors) {
+      const int vectors = lesser(kTileVectors, vectors_ - v);
+      for (const Patch& patch : patches_) {
+        const int64_t lines = count * patch.height, words = patch.depth * patch.stretches;
+        const int64_t work = product_work(lines * patch.width * words * vectors * kLanes<T>);
+        share_range(lines, work, [&](int64_t begin, int64_t end) {
+          Sweep<T>{bordered,
+                   &patch.rows[begin * patch.width],
+                   &steps_[patch.first_word],
+                   (end - begin) * patch.width,
+                   patch.depth,
+                   panels_ + v * steps_.size() + patch.first_word * vectors,
+                   vectors,
+                   out,
+                   &patch.out_rows[begin * patch.width],
+                   &halves_[2 * v],
+                   false,
+                   patch.stretches,
+                   pitch_}
+              .run();
+        });
       }
-    });
+    }
   }
 
  private:
+  // A rectangle of windows in each image, whose sums run over the same words.
+  struct Patch {
+    int64_t height, width;
+    Offsets rows, out_rows;
+    int64_t first_word, depth, stretches;
+  };
+
   Level big_, small_;
   bool up_;
-  int64_t lines_, across_, run_, padded_run_, vectors_;
-  Offsets rows_, steps_, out_rows_, halves_;
+  int64_t run_, padded_run_, vectors_, pitch_;
+  Offsets steps_, halves_;
+  std::vector<Patch> patches_;
   const Sums<T>* panels_ = nullptr;
 };
 

@@ -10,19 +10,25 @@ from groupdis import ops
 from groupdis.ops.layers import DenseLayer
 
 
+def is_hooked(module: nn.Module) -> bool:
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+        or torch_module._global_backward_hooks
+        or torch_module._global_backward_pre_hooks
+    )
+
+
 def may_fuse(layers: Iterable[nn.Module], kind: type[nn.Module]) -> bool:
     """Say whether one op may stand in for calling `layers`: all are `kind`, without hooks."""
     for layer in layers:
-        if (
-            type(layer).forward is not kind.forward
-            or "forward" in layer.__dict__
-            or layer._forward_hooks
-            or layer._forward_pre_hooks
-            or layer._backward_hooks
-            or layer._backward_pre_hooks
-        ):
+        if type(layer).forward is not kind.forward or "forward" in vars(layer) or is_hooked(layer):
             return False
-    return not (torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks)
+    return True
 
 
 def matched(x: Tensor, weight: Tensor) -> Tensor:

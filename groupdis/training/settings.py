@@ -31,7 +31,7 @@ class Settings:
     device: str = "auto"
     precision: str = "auto"
     backend: str = "native"
-    graph: bool = True  # on a GPU, replay the step as a CUDA graph
+    graph: bool = True  # record a step's calls once and replay them; on a GPU, as a CUDA graph
     overlap: bool = True  # on a GPU, build the next batch on a side stream
     checkpoint_seconds: float = 60.0
 

@@ -22,6 +22,7 @@ from groupdis.training.graph import Graphed
 from groupdis.training.interrupts import deferred_signals
 from groupdis.training.memory import freed_memory_kept
 from groupdis.training.ranks import Ranks
+from groupdis.training.replay import Replayed
 from groupdis.training.settings import Settings, resolve_device
 
 LOG_EVERY = 50
@@ -69,8 +70,7 @@ class Trainer(Generic[AnyModel]):
             stack.callback(delattr, self.model, "whole_batch")
             self.model.train()
             stack.callback(self.model.eval)
-            graphed = self.device.type == "cuda" and self.settings.graph and self.ranks.count == 1
-            update = Graphed(self._update, self.device) if graphed else self._update
+            update = self._repeatable_update()
 
             ended: list[bool] = []
             stack.callback(ended.append, True)
@@ -154,6 +154,25 @@ class Trainer(Generic[AnyModel]):
         """Return the history by column."""
         names = ["step", *self.model.loss_weights]
         return {name: [row[i] for row in self.history] for i, name in enumerate(names)}
+
+    def _repeatable_update(self) -> Callable[[], None]:
+        if not self.settings.graph or self.ranks.count > 1:
+            return self._update
+        if self.device.type == "cuda":
+            return Graphed(self._update, self.device)
+        if self.device.type != "cpu":
+            return self._update
+
+        def lasting() -> list[Tensor]:
+            batch = (part for part in self.feed.batch if isinstance(part, Tensor))
+            return [*self._live_state().values(), self.optimizer.rate, *batch]
+
+        return Replayed(
+            self._update,
+            self.model,
+            lasting,
+            lambda: [self.feed.batch, *vars(self.optimizer).values()],
+        )
 
     def _update(self) -> None:
         losses: dict[str, Tensor] = {}
