@@ -125,7 +125,7 @@ class ConvolutionStack {
   // Each part costs a pass over the weights and memory of their size, so there are up to 8 if each
   // does far more work than that, and more while they take little memory beside the tape.
   int64_t count_parts() const {
-    const int64_t by_work = lesser(8, images_ * multiply_adds_ / (128 * weights_));
+    const int64_t by_work = lesser(8, images_ * multiply_adds_ / (256 * weights_));
     const int64_t by_memory = images_ * outputs_ / (4 * kPerWord<T> * weights_);
     int64_t parts = 2;
     while (2 * parts <= lesser(greater(by_work, by_memory), 256)) parts *= 2;

@@ -112,6 +112,15 @@ class Launcher {
 #endif
   }
 
+  // Making a tensor costs more than a small kernel does, so small scratch space comes from here.
+  // It lasts as long as the launcher. Null if there is too little left.
+  void* spare_room(int64_t bytes) {
+    const int64_t start = used_, size = ceil_div(bytes, 64) * 64;
+    if (size > int64_t{sizeof room_} - start) return nullptr;
+    used_ += size;
+    return room_ + start;
+  }
+
   void check_ids(const int64_t* ids, int64_t count, int64_t limit, Caller caller) const {
     bool outside = false;
     for (int64_t i = 0; i < count; ++i) outside |= uint64_t(ids[i]) >= uint64_t(limit);
@@ -130,6 +139,10 @@ class Launcher {
     const Kernel kernel = shared;
     for (int64_t row = begin; row < end; ++row) kernel(CpuRow<A>{row});
   }
+
+ private:
+  alignas(64) char room_[1 << 16];
+  int64_t used_ = 0;
 };
 
 // Runs on the product tile, in products.cpp.

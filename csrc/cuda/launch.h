@@ -114,6 +114,7 @@ class Launcher {
   }
 
   static void prepare(const torch::stable::Tensor&, int64_t) {}
+  static void* spare_room(int64_t) { return nullptr; }
 
   // A failed assert ends the CUDA context, so the kernels queued behind it never see the bad id.
   void check_ids(const int64_t* ids, int64_t count, int64_t limit, Caller caller) const {

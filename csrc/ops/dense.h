@@ -82,9 +82,13 @@ struct DenseStack {
   // Returns a new matrix, of type T unless `wide`, that fill(matrix of type T) has written.
   template <class Fill>
   Tensor result(int64_t width, bool wide, const Fill& fill) const {
-    const Output<T> narrow(call, rows, width);
+    if (!wide || std::is_same_v<T, A>) {
+      const Output<T> out(call, rows, width);
+      if (rows > 0) fill(out);
+      return out.tensor;
+    }
+    const Matrix<T> narrow = call.scratch<T>(rows, width);
     if (rows > 0) fill(narrow);
-    if (!wide || std::is_same_v<T, A>) return narrow.tensor;
     const Output<A> out(call, rows, width);
     call.map<A>(rows, width, 1, Convert<T, A, T>{narrow, out, width, {}, {}});
     return out.tensor;

@@ -39,8 +39,9 @@ void sum_into(Call& call, const Tensor& total, int64_t count, int64_t cost, cons
 }
 
 inline bool same_layout(const Tensor& a, const Tensor& b) {
-  for (int64_t i = 0; i < a.dim(); ++i) {
-    if (a.size(i) > 1 && a.stride(i) != b.stride(i)) return false;
+  const Sizes sizes = a.sizes(), first = a.strides(), second = b.strides();
+  for (size_t i = 0; i < sizes.size(); ++i) {
+    if (sizes[i] > 1 && first[i] != second[i]) return false;
   }
   return true;
 }

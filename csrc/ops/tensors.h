@@ -89,6 +89,7 @@ class Call : public Launcher {
   template <class T>
   Matrix<T> scratch(int64_t rows, int64_t width) {
     if (rows == 0) return {};
+    if (void* room = spare_room(rows * width * sizeof(T))) return {static_cast<T*>(room), width};
     return {static_cast<T*>(keep(empty<T>({rows, width})).data_ptr()), width};
   }
 

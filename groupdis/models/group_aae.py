@@ -171,7 +171,7 @@ class GroupAAE(GroupModel):
         if not self.stochastic:
             return head, torch.zeros_like(head)
         mu, log_sigma = head.chunk(2, dim=1)
-        return mu, 2 * log_sigma
+        return mu, log_sigma + log_sigma
 
     def _noise(self, like: Tensor) -> Tensor | None:
         return None if self.stochastic else torch.zeros_like(like)
@@ -229,14 +229,16 @@ class GroupAAE(GroupModel):
             if self.stochastic:
                 self.active.observe(*decoded)
             self._unfinish()
-        logits = self.decoder(drawn.z)
         return {
             "discriminator": discriminator,
             "generator": generator,
             "instance_kl": drawn.instance_kl,
             "group_kl": drawn.group_kl,
             **self.separator(mu, groups, batch.num_groups),
-            "reconstruction": ops.reconstruction_loss(logits, images, self.likelihood),
+            # Last, so that the decoder's backward pass finds its activations in the cache.
+            "reconstruction": ops.reconstruction_loss(
+                self.decoder(drawn.z), images, self.likelihood
+            ),
         }
 
 

@@ -7,7 +7,6 @@ bits, but the Python of the modules and of autograd, a third of a small step, is
 import operator
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from itertools import chain
 from typing import Any
 
 import torch
@@ -45,7 +44,7 @@ class _Recorder(TorchDispatchMode):
         self.lasting = {id(tensor): tensor for tensor in lasting}
         self.makers = WeakIdKeyDictionary()
         self.calls: list[_Call] = []
-        self.changed: list[Tensor] = []
+        self.written: set[int] = set()  # the ids of lasting tensors
         self.whole = True
 
     @classmethod
@@ -94,7 +93,7 @@ class _Recorder(TorchDispatchMode):
             elif id(value) not in self.lasting:
                 self.whole = False
             elif written:
-                self.changed.append(value)
+                self.written.add(id(value))
 
 
 class Replayed:
@@ -115,7 +114,8 @@ class Replayed:
         self.step, self.model, self.lasting, self.watched = step, model, lasting, watched
         self.calls: list[_Call] | None = None
         self._changed: list[Tensor] = []
-        self._tables: list[dict] = []
+        self._tables: list[dict] = []  # of attributes, parameters, buffers and submodules
+        self._entries: tuple[list[dict], list[str]] = [], []
         self._parameters: list[nn.Parameter] = []
         self._seen: list | None = None
 
@@ -132,8 +132,8 @@ class Replayed:
         """Return the objects on which the step's Python depends."""
         modes = torch.is_autocast_enabled("cpu"), torch.is_anomaly_enabled(), use_kernel(_ON_CPU)
         trained = map(operator.attrgetter("requires_grad"), self._parameters)
-        values = chain.from_iterable(map(dict.values, self._tables))
-        return [RemovableHandle.next_id, *modes, *trained, *values, *self.watched()]
+        entries, sizes = map(dict.get, *self._entries), map(len, self._tables)
+        return [RemovableHandle.next_id, *modes, *trained, *entries, *sizes, *self.watched()]
 
     def _record(self) -> None:
         modules, self._parameters = list(self.model.modules()), list(self.model.parameters())
@@ -144,13 +144,19 @@ class Replayed:
             and use_kernel(_ON_CPU)
             and not torch.is_anomaly_enabled()
         ):
-            with _Recorder([*self._parameters, *self.model.buffers(), *self.lasting()]) as recorder:
+            self._changed = [*self._parameters, *self.model.buffers()]
+            with _Recorder([*self._changed, *self.lasting()]) as recorder:
                 self.step()
-            self.calls, self._changed = recorder.calls if recorder.whole else None, recorder.changed
+            self.calls = recorder.calls if recorder.whole else None
+            self._changed = [tensor for tensor in self._changed if id(tensor) in recorder.written]
         else:
             self.step()
         parts = (part for m in modules for part in (m._parameters, m._buffers, m._modules) if part)
         self._tables = [*map(vars, modules), *parts]
+        entries = [
+            (table, key) for table in self._tables for key in table if key not in _HOUSEKEEPING
+        ]
+        self._entries = [table for table, _ in entries], [key for _, key in entries]
         self._seen = self._state()
 
     def _repeat(self, calls: list[_Call]) -> None:
@@ -165,6 +171,7 @@ class Replayed:
 
 
 _ON_CPU = torch.empty(0, device="cpu")
+_HOUSEKEEPING = vars(nn.Module()).keys() - {"training"}
 
 
 def _is_plainly_ours(module: nn.Module) -> bool:
