@@ -75,7 +75,7 @@ def test_batch_of_1024(name: str, race: Callable, row: Callable) -> None:
 
 # By name: the recipe, its threads, and how it is changed.
 UNTUNED = {
-    "as it is": ("default", 3, {"batch": 20, "shape": (1, 45, 83)}),
+    "as it is": ("default", 2, {"batch": 20, "shape": (1, 45, 83)}),
     "as it is, wide images": ("default", 1, {"batch": 8, "shape": (5, 20, 200)}),
     "CNN of 12, 20, 50": ("default", 1, {"batch": 200, "network": ((12, 20, 50), (100,))}),
     "CNN of 96, 192, 384": ("default", 2, {"batch": 32, "network": ((96, 192, 384), (512,))}),

@@ -4,7 +4,8 @@
 #include <torch/csrc/stable/tensor.h>
 
 STABLE_TORCH_LIBRARY(groupdis, library) {
-  library.def("group_mean(Tensor z, Tensor groups, SymInt num_groups, bool leave_out) -> (Tensor, Tensor)");
+  library.def(
+      "group_mean(Tensor z, Tensor groups, SymInt num_groups, bool leave_out) -> (Tensor, Tensor)");
   library.def("group_mean_backward(Tensor grad, Tensor index, bool leave_out) -> Tensor");
   library.def(
       "pool_gaussians(Tensor mu, Tensor logvar, Tensor groups, SymInt num_groups, bool product)"
@@ -51,7 +52,8 @@ STABLE_TORCH_LIBRARY(groupdis, library) {
       "pair_loss(Tensor queries, Tensor keys, Tensor groups, int similarity, float scale,"
       " bool uniform, bool balanced, Tensor? upstream, bool for_queries, bool for_keys)"
       " -> Tensor[]");
-  library.def("compare_fellows(Tensor x, Tensor groups, float near, SymInt num_groups) -> Tensor[]");
+  library.def(
+      "compare_fellows(Tensor x, Tensor groups, float near, SymInt num_groups) -> Tensor[]");
   library.def(
       "compare_fellows_backward(Tensor? grad_mean, Tensor? grad_product, Tensor? grad_spread,"
       " Tensor x, Tensor index, float near) -> Tensor");

@@ -13,6 +13,7 @@ STACKS = {
     "long MLP": (partial(mlp, SMOOTH), (1001, 31), (31, 128, 20), ()),
     "one row": (partial(mlp, SMOOTH), (1, 1500), (1500, 900, 70), ()),
     "encoder": (partial(halving, SMOOTH * 2), (37, 3, 28, 28), (3, 16, 32, 64), (4, 4)),
+    "wide encoder": (partial(halving, SMOOTH), (7, 70, 9, 8), (70, 160, 100), (4, 4)),
     "one image": (partial(halving, SMOOTH), (1, 3, 90, 70), (3, 20, 70), (4, 4)),
     "decoder": (partial(doubling, SMOOTH, [(1, 0)] * 2), (19, 64, 7, 9), (64, 16, 3), (4, 4)),
     "one picture": (partial(doubling, SMOOTH, [(0, 1)] * 2), (1, 50, 20, 9), (50, 21, 1), (4, 4)),

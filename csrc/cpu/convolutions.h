@@ -4,20 +4,9 @@
 // keeps only each activation's input, from which the backward pass makes its output again.
 #pragma once
 
-#include "cpu/windows.h"
-#include "math/layers.h"
-#include "ops/tensors.h"
+#include "cpu/gradients.h"
 
 namespace groupdis {
-
-template <class T>
-struct ConvolutionLayer {
-  Level in, out;
-  const T *weight, *bias;
-  Activation<Acc<T>> activation;
-  T* saved;  // the activation's input, or null
-  T *grad_weight, *grad_bias;
-};
 
 template <class T>
 class ConvolutionStack {
@@ -25,11 +14,12 @@ class ConvolutionStack {
   using A = Acc<T>;
   using Layer = ConvolutionLayer<T>;
 
-  ConvolutionStack(Call& call, const std::vector<Layer>& layers, bool doubling, int64_t images)
-      : call_(call), layers_(layers), doubling_(doubling), images_(images) {
+  // Its buffers are freed with it.
+  ConvolutionStack(const Tensor& x, const std::vector<Layer>& layers)
+      : call_(x), layers_(layers), images_(x.size(0)) {
     for (const Layer& layer : layers) {
       weights_ += 16 * layer.in.channels * layer.out.channels;
-      multiply_adds_ += 16 * layer.in.channels * layer.out.channels * small(layer).pixels();
+      multiply_adds_ += 16 * layer.in.channels * layer.out.channels * layer.small().pixels();
       outputs_ += layer.out.values();
       largest_ = greater(largest_, greater(layer.in.bordered_size(1), layer.out.bordered_size(1)));
     }
@@ -37,7 +27,7 @@ class ConvolutionStack {
 
   void forward(Images<const T> x, Images<T> out) {
     const int64_t threads = threads_for(images_, work());
-    prepare(ceil_div(images_, threads == 1 ? 1 : 2 * threads), doubling_, 0, threads, 2);
+    prepare(ceil_div(images_, threads == 1 ? 1 : 2 * threads), layers_[0].doubles(), 0, threads, 2);
     std::vector<std::vector<A>> biases;  // repeated along a line
     for (const Layer& layer : layers_) {
       std::vector<A>& line = biases.emplace_back(layer.out.line());
@@ -64,22 +54,14 @@ class ConvolutionStack {
     });
   }
 
-  // `grad_x` is null unless wanted.
-  void backward(Images<const T> grad, Images<const T> x, Images<T> grad_x, bool for_parameters) {
-    const int64_t parts = count_parts(), threads = threads_for(parts, 2 * work());
-    const int64_t part_size = round_up(ceil_div(images_, parts), kPerWord<T>);
-    prepare(part_size, !doubling_, grad_x ? 0 : 1, threads, 3);
-    // Each part of the batch has its own sums: for each layer the weight's, and the bias's by line.
-    std::vector<WeightGradient<T>> gradients;
-    Offsets starts{0};
-    for (const Layer& layer : layers_) {
-      const int64_t size = gradients.emplace_back(big(layer), small(layer), chunk_).size();
-      starts.push_back(starts.back() + size + round_up(layer.out.line(), kLanes<T>));
-    }
-    const int64_t used = ceil_div(images_, part_size);
-    const Matrix<A> partial = call_.scratch<A>(for_parameters ? used : 0, starts.back());
-
-    share(used, threads, [&](int64_t part, int64_t thread) {
+  // `grad_x` and `parameters` are null unless wanted.
+  void backward(Images<const T> grad, Images<const T> x, Images<T> grad_x,
+                StackSums<T>* parameters) {
+    const int64_t part_size = round_up(ceil_div(images_, count_parts()), kPerWord<T>);
+    const int64_t parts = ceil_div(images_, part_size), threads = threads_for(parts, 2 * work());
+    prepare(part_size, !layers_[0].doubles(), grad_x ? 0 : 1, threads, 3);
+    if (parameters) parameters->prepare(layers_, parts, chunk_);
+    share(parts, threads, [&](int64_t part, int64_t thread) {
       const int64_t begin = part * part_size, end = lesser(images_, begin + part_size);
       A* sums = sums_[thread];
       T *above = buffer(thread, 0), *values = buffer(thread, 1), *below = buffer(thread, 2);
@@ -94,26 +76,20 @@ class ConvolutionStack {
             step_back(i, first, count, sums, values, below);
           } else {
             if (grad_x) grad_x.write(first, count, below, [&](T* to) { store(count, sums, to); });
-            if (!partial) break;
+            if (!parameters) break;
             surround(x.level, count, x.read(first, count, below), nullptr, {}, values);
           }
-          if (!partial) continue;
-          A* own = partial[part] + starts[i];
-          sum_lines(layers_[i].out, count, above, own + gradients[i].size(), first > begin);
-          gradients[i].run(doubling_ ? above : values, doubling_ ? values : above, count,
-                           reinterpret_cast<T*>(sums), own, first > begin);
+          T* spare = reinterpret_cast<T*>(sums);
+          if (parameters) parameters->take(part, i, values, above, count, spare, first > begin);
         }
       }
     });
-    if (partial) gather(gradients, starts, partial, used);
   }
 
  private:
   // A thread's buffers should fit in its core's cache, unless the weights do not either.
   static constexpr int64_t kBufferBytes = 1 << 17;
 
-  Level big(const Layer& layer) const { return doubling_ ? layer.out : layer.in; }
-  Level small(const Layer& layer) const { return doubling_ ? layer.in : layer.out; }
   int64_t work() const { return product_work(images_ * multiply_adds_); }
   T* buffer(int64_t thread, int number) const { return buffers_[thread * per_thread_ + number]; }
 
@@ -123,26 +99,28 @@ class ConvolutionStack {
 
   // The order of the sum over images follows from the job alone, never from the number of threads.
   // Each part costs a pass over the weights and memory of their size, so there are up to 8 if each
-  // does far more work than that, and more while they take little memory beside the tape.
+  // does far more work than that, and more while they take little memory beside the tape. Weights
+  // that outweigh the tape get one part, whose products are large enough to share.
   int64_t count_parts() const {
     const int64_t by_work = lesser(8, images_ * multiply_adds_ / (256 * weights_));
-    const int64_t by_memory = images_ * outputs_ / (4 * kPerWord<T> * weights_);
+    const int64_t in_tape = images_ * outputs_ / (kPerWord<T> * weights_);
+    if (in_tape < 2 && weights_ * int64_t{sizeof(A)} > 8 * kBufferBytes) return 1;
     int64_t parts = 2;
-    while (2 * parts <= lesser(greater(by_work, by_memory), 256)) parts *= 2;
-    return lesser(parts, ceil_div(images_, kPerWord<T>));
+    while (2 * parts <= lesser(greater(by_work, in_tape / 4), 256)) parts *= 2;
+    return parts;
   }
 
   // Chooses equal chunks for runs of `run` images, makes the threads' buffers, and packs the
   // weights from layer `from` on.
   void prepare(int64_t run, bool up, size_t from, int64_t threads, int buffers) {
-    const int64_t fitting = greater(kBufferBytes / sizeof(A), weights_ / 2) / largest_;
+    const int64_t fitting = greater(kBufferBytes / sizeof(A), weights_ / 4) / largest_;
     chunk_ = ceil_div(run, ceil_div(run, greater(fitting, 1)));
     if (run > 1) chunk_ = round_up(chunk_, kPerWord<T>);
     const int64_t room = round_up(chunk_, kPerWord<T>);
     int64_t sums = kPerWord<T> == 2 ? room / 2 * largest_ : 0;  // they also hold paired images
     Offsets starts{0};
     for (const Layer& layer : layers_) {
-      const Windows<T>& windows = windows_.emplace_back(big(layer), small(layer), up, chunk_);
+      const Windows<T>& windows = windows_.emplace_back(layer.big(), layer.small(), up, chunk_);
       sums = greater(sums, chunk_ * windows.sums.image);
       starts.push_back(starts.back() + windows.packed_vectors());
     }
@@ -215,46 +193,8 @@ class ConvolutionStack {
     });
   }
 
-  // The lines of the border are zeros, so they may be summed too.
-  static void sum_lines(Level level, int64_t count, const T* bordered, A* line, bool add) {
-    const Matrix<const T> lines{bordered + level.bordered().origin, level.bordered().line};
-    CpuRow<A>{}.each(level.line(), [&](auto at) GD_LAMBDA {
-      const auto sum = sum_rows(at, count * (level.height + 1) - 1,
-                                [&](int64_t i) GD_LAMBDA { return at.load(lines[i]); });
-      at.store(line, add ? sum + at.load(line) : sum);
-    });
-  }
-
-  // Adds up the parts' sums, in order.
-  void gather(const std::vector<WeightGradient<T>>& gradients, const Offsets& starts,
-              Matrix<const A> partial, int64_t parts) const {
-    Offsets tasks{0};  // each layer's first, which is its bias
-    for (const auto& gradient : gradients) tasks.push_back(tasks.back() + 1 + gradient.strips());
-    share_range(tasks.back(), parts * weights_, [&](int64_t begin, int64_t end) {
-      for (int64_t task = begin; task < end; ++task) {
-        const size_t i = std::upper_bound(tasks.begin(), tasks.end(), task) - tasks.begin() - 1;
-        const Layer& layer = layers_[i];
-        const A* sums = partial.data + starts[i];
-        if (task > tasks[i]) {
-          gradients[i].gather(task - tasks[i] - 1, sums, parts, partial.stride, layer.grad_weight);
-          continue;
-        }
-        const Level level = layer.out;
-        CpuRow<A>{}.each(level.channels, [&](auto at) GD_LAMBDA {
-          at.store(layer.grad_bias, sum_rows(at, parts, [&](int64_t part) GD_LAMBDA {
-                     const A* line = sums + part * partial.stride + gradients[i].size();
-                     return sum_rows(at, level.width, [&](int64_t x) GD_LAMBDA {
-                       return at.load(line + x * level.channels);
-                     });
-                   }));
-        });
-      }
-    });
-  }
-
-  Call& call_;
+  Call call_;
   const std::vector<Layer>& layers_;
-  bool doubling_;
   int64_t images_;
   int64_t weights_ = 0, multiply_adds_ = 0, outputs_ = 0, largest_ = 0;  // the last three by image
   int64_t chunk_ = 0, per_thread_ = 0;

@@ -51,9 +51,8 @@ template <class T>
 GD_FN void close_line(Level level, int64_t n, int64_t y, T* bordered) {
   const Layout layout = level.bordered();
   const auto clear = [](T* from, int64_t count) GD_LAMBDA {
-    CpuRow<Acc<T>>{}.each(count, [&](auto at) GD_LAMBDA {
-      at.store(from, typename decltype(at)::Value{});
-    });
+    CpuRow<Acc<T>>{}.each(
+        count, [&](auto at) GD_LAMBDA { at.store(from, typename decltype(at)::Value{}); });
   };
   if (n == 0 && y == 0) clear(bordered, layout.origin);
   const int64_t next_line = y + 1 == level.height ? layout.line : 0;

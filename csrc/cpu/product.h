@@ -90,9 +90,9 @@ struct Product {
         const int64_t kept = depth > kBlockValues ? first - range.begin : 0;
         A* sums = reinterpret_cast<A*>(storage + kept * kTileVectors);
         const T* start = a_transposed ? a[k / kPerWord<T>] + first * kPerWord<T> : a[first] + k;
-        Sweep<T> sweep{start, a_rows.at, a_steps.at, count,       ceil_div(values, kPerWord<T>),
-                       panel, vectors,   sums,       sum_rows.at, halves.at,
-                       k > 0};
+        const Stretch all{0, ceil_div(values, kPerWord<T>)};
+        Sweep<T> sweep{start, a_rows.at, a_steps.at, count,       &all,      1,
+                       panel, vectors,   sums,       sum_rows.at, halves.at, k > 0};
         T padded[kWholeTiles * kBlockValues];
         if (values % kPerWord<T> && !a_transposed) {  // the last word would reach into the next row
           for (int64_t i = 0; i < count; ++i) {

@@ -32,8 +32,7 @@ constexpr int kWholeTiles = 24;  // rows that every shape of tile divides
 template <class T>
 constexpr int kPanelWidth = kTileVectors * kLanes<T>;
 
-// Words of a panel that stay in the first-level cache. Longer sums are made in such blocks where
-// they can be, which also keeps their rounding error small.
+// Words of a panel that stay in the first-level cache.
 constexpr int kBlockDepth = 128;
 
 template <class T>
@@ -51,21 +50,28 @@ GD_FN Sums<T> multiply_add(Sums<T> sum, Sums<T> a, Sums<T> b) {
   return sum + a * b;
 }
 
+// Words [begin, end) of a sum. One that `starts_block` is summed apart from what came before, since
+// the rounding error of a running sum grows with its length.
+struct Stretch {
+  int64_t begin, end;
+  bool starts_block = false;
+};
+
 // A column of tiles: `rows` rows of `a` against one panel.
 template <class T>
 struct Sweep {
   const T* a;
   const int64_t *a_rows, *a_steps;  // word k of row i starts at a[a_rows[i] + a_steps[k]]
-  int64_t rows, depth;
-  const Sums<T>* panel;  // (depth, vectors)
+  int64_t rows;
+  const Stretch* stretches;  // the words that are summed
+  int64_t stretch_count;
+  const Sums<T>* panel;  // (words, vectors)
   int vectors;
   // Vector v of row i goes to out[out_rows[i] + out_halves[2 * v]]. A panel of one vector sends
   // its second half to out_halves[1]. Rows are written in order, and always in whole vectors.
   Acc<T>* out;
   const int64_t *out_rows, *out_halves;
   bool add;  // to what is in `out`
-  // The sum may run over several stretches of `depth` words, whose starts are `pitch` words apart.
-  int64_t stretches = 1, pitch = 0;
 
   void run() const {
     if constexpr (kTileVectors == 4) {
@@ -90,10 +96,21 @@ struct Sweep {
     GD_UNROLL(12)
     for (int i = 0; i < kRows; ++i) row[i] = a + a_rows[lesser(first + i, rows - 1)];
     Sums<T> sums[kRows][kVectors] = {};
-    int64_t stretch = 0;
+    Sums<T> blocks[kRows * kVectors];  // the sum of those that have ended
+    bool blocked = false;
+    const Stretch* stretch = stretches;
     do {
-      const Sums<T>* b = panel + stretch * pitch * kVectors;
-      const int64_t *step = a_steps + stretch * pitch, *const end = step + depth;
+      if (stretch->starts_block) {
+        GD_UNROLL(24)
+        for (int i = 0; i < kRows * kVectors; ++i) {
+          const Sums<T> block = std::exchange(sums[i / kVectors][i % kVectors], Sums<T>{});
+          blocks[i] = blocked ? blocks[i] + block : block;
+        }
+        asm("" : "+m"(blocks));  // they stay in memory, since the sums need every register
+        blocked = true;
+      }
+      const Sums<T>* b = panel + stretch->begin * kVectors;
+      const int64_t *step = a_steps + stretch->begin, *const end = a_steps + stretch->end;
       do {
         GD_UNROLL(12)
         for (int i = 0; i < kRows; ++i) {
@@ -103,7 +120,11 @@ struct Sweep {
         }
         b += kVectors;
       } while (++step != end);
-    } while (++stretch < stretches);
+    } while (++stretch != stretches + stretch_count);
+    if (blocked) {
+      GD_UNROLL(24)
+      for (int i = 0; i < kRows * kVectors; ++i) sums[i / kVectors][i % kVectors] += blocks[i];
+    }
 
     const Sweep own = *this;  // which no store can change
     int64_t columns[kVectors + 1];

@@ -1,4 +1,4 @@
-// The three products of a 4 x 4 convolution of stride 2, on bordered images. They link a big level
+// The two directions of a 4 x 4 convolution of stride 2, on bordered images. They link a big level
 // of C channels to a small one of D through a weight (D, 4, 4, C). A halving layer goes down and
 // its input's gradient up, and a doubling layer the other way round.
 #pragma once
@@ -73,8 +73,7 @@ class Windows {
     vectors_ = runs * padded_run_ / kLanes<T>;
     const int64_t line = round_up(across * run_ + padded_run_ - run_, kLanes<T>);
     sums = {up ? line + big.channels : 0, line, runs * lines * line};
-    pitch_ = side * channels / kPerWord<T>;
-    steps_ = grid({{side, in.line}, {pitch_, kPerWord<T>}});
+    steps_ = grid({{side, in.line}, {side * channels / kPerWord<T>, kPerWord<T>}});
     halves_ = grid({{runs, line}, {2 * padded_run_ / kLanes<T>, kLanes<T> / 2}});
 
     const auto cut = [&](bool worth, int64_t windows, int64_t length) {
@@ -90,12 +89,13 @@ class Windows {
           return grid({{images, image}, {height, down}, {width, right}},
                       y.windows.begin * down + x.windows.begin * right);
         };
-        const int64_t joined = x.taps.size() == side ? y.taps.size() : 1;
-        patches_.push_back({height, width, offsets(in.image, stride * in.line, stride * channels),
-                            offsets(sums.image, runs * line, run_),
-                            y.taps.begin * pitch_ + x.taps.begin * channels / kPerWord<T>,
-                            joined * x.taps.size() * channels / kPerWord<T>,
-                            y.taps.size() / joined});
+        Patch patch{height, width, offsets(in.image, stride * in.line, stride * channels),
+                    offsets(sums.image, runs * line, run_)};
+        for (int64_t tap = y.taps.begin * side; tap < y.taps.end * side; tap += side) {
+          patch.take((tap + x.taps.begin) * channels / kPerWord<T>,
+                     (tap + x.taps.end) * channels / kPerWord<T>);
+        }
+        patches_.push_back(std::move(patch));
       }
     }
   }
@@ -113,7 +113,8 @@ class Windows {
         pack_columns<T>({weight + column * taps, taps}, taps, columns, panel);
         continue;
       }
-      // Pixel (y, x) of the window reaches its big pixels through the taps from (2 - 2y, 2 - 2x) on.
+      // Pixel (y, x) of the window reaches its big pixels through the taps from (2 - 2y, 2 - 2x)
+      // on.
       const int64_t c = big_.channels;
       const Offsets rows = grid({{2, -8 * c}, {2, -2 * c}, {small_.channels, taps}});
       for (int64_t v = 0; v < vectors; ++v) {
@@ -135,31 +136,16 @@ class Windows {
     }
   }
 
+  // Threads that have no images of their own share the panels, or else the lines of windows.
   void run(const T* bordered, int64_t count, A* out) const {
+    const int64_t panels = ceil_div(vectors_, kTileVectors);
+    const int64_t work = product_work(count * small_.pixels() * packed_vectors() * kLanes<T>);
     // A run's last vector may spill into the next run's first, so that one's panel comes later.
-    for (int64_t v = (vectors_ - 1) / kTileVectors * kTileVectors; v >= 0; v -= kTileVectors) {
-      const int vectors = lesser(kTileVectors, vectors_ - v);
-      for (const Patch& patch : patches_) {
-        const int64_t lines = count * patch.height, words = patch.depth * patch.stretches;
-        const int64_t work = product_work(lines * patch.width * words * vectors * kLanes<T>);
-        share_range(lines, work, [&](int64_t begin, int64_t end) {
-          Sweep<T>{bordered,
-                   &patch.rows[begin * patch.width],
-                   &steps_[patch.first_word],
-                   (end - begin) * patch.width,
-                   patch.depth,
-                   panels_ + v * steps_.size() + patch.first_word * vectors,
-                   vectors,
-                   out,
-                   &patch.out_rows[begin * patch.width],
-                   &halves_[2 * v],
-                   false,
-                   patch.stretches,
-                   pitch_}
-              .run();
-        });
+    share_range(panels, run_ == padded_run_ ? work : 0, [&](int64_t begin, int64_t end) {
+      for (int64_t panel = end; panel-- > begin;) {
+        for (const Patch& patch : patches_) run(patch, panel * kTileVectors, bordered, count, out);
       }
-    }
+    });
   }
 
  private:
@@ -167,96 +153,50 @@ class Windows {
   struct Patch {
     int64_t height, width;
     Offsets rows, out_rows;
-    int64_t first_word, depth, stretches;
+    std::vector<Stretch> stretches;
+
+    // Adds words [begin, end) to its sums. Blocks start at the same words in every patch, so that
+    // skipping zeros changes no bit.
+    void take(int64_t begin, int64_t end) {
+      constexpr int64_t kBlock = 256;
+      for (int64_t stop; begin < end; begin = stop) {
+        stop = lesser(end, (begin / kBlock + 1) * kBlock);
+        const bool starts = !stretches.empty() && stretches.back().begin / kBlock < begin / kBlock;
+        if (starts || stretches.empty() || stretches.back().end < begin) {
+          stretches.push_back({begin, stop, starts});
+        }
+        stretches.back().end = stop;
+      }
+    }
   };
+
+  void run(const Patch& patch, int64_t first, const T* bordered, int64_t count, A* out) const {
+    const int vectors = lesser(kTileVectors, vectors_ - first);
+    const int64_t lines = count * patch.height, depth = steps_.size();
+    const int64_t work = product_work(lines * patch.width * depth * vectors * kLanes<T>);
+    share_range(lines, work, [&](int64_t begin, int64_t end) {
+      const Sweep<T> sweep{bordered,
+                           &patch.rows[begin * patch.width],
+                           steps_.data(),
+                           (end - begin) * patch.width,
+                           patch.stretches.data(),
+                           int64_t(patch.stretches.size()),
+                           panels_ + first * depth,
+                           vectors,
+                           out,
+                           &patch.out_rows[begin * patch.width],
+                           &halves_[2 * first],
+                           false};
+      sweep.run();
+    });
+  }
 
   Level big_, small_;
   bool up_;
-  int64_t run_, padded_run_, vectors_, pitch_;
+  int64_t run_, padded_run_, vectors_;
   Offsets steps_, halves_;
   std::vector<Patch> patches_;
   const Sums<T>* panels_ = nullptr;
-};
-
-// The weight's gradient, summed over pixels. Its sums lie transposed, as (4, 4, C, D).
-// For bfloat16, a word pairs a pixel with the same one in the second half of the images.
-template <class T>
-class WeightGradient {
- public:
-  using A = Acc<T>;
-
-  WeightGradient(Level big, Level small, int64_t images)
-      : big_(big), small_(small), width_(round_up(small.channels, kLanes<T>)) {
-    constexpr int64_t kWord = kPerWord<T>;
-    const Layout in = big.bordered(), out = small.bordered();
-    const int64_t pairs = ceil_div(images, kWord), height = small.height, width = small.width;
-    taps_ = grid({{4, kWord * in.line}, {4 * big.channels, kWord}});
-    windows_ = grid({{pairs, kWord * in.image},
-                     {height, kWord * 2 * in.line},
-                     {width, kWord * 2 * big.channels}});
-    pixels_ = grid({{pairs, out.image}, {height, out.line}, {width, small.channels}});
-    out_rows_ = grid({{16 * big.channels, width_}});
-  }
-
-  int64_t size() const { return taps_.size() * width_; }
-
-  // Sets `sums`, or adds to them. The buffers must have room for an even number of images.
-  void run(T* big, T* small, int64_t count, T* spare, A* sums, bool add) const {
-    const int64_t pairs = ceil_div(count, kPerWord<T>);
-    if constexpr (kPerWord<T> == 2) {
-      if (count % 2) {
-        std::fill_n(big + big_.bordered_size(count), big_.bordered().image, T{});
-        std::fill_n(small + small_.bordered_size(count), small_.bordered().image, T{});
-      }
-      pair_up(big, big + pairs * big_.bordered().image, big_.bordered_size(pairs), spare);
-      big = spare;
-    }
-    static const Strided<2 * kTileVectors> halves(kLanes<T> / 2);
-    const int64_t depth = pairs * small_.pixels(), second = pairs * small_.bordered().image;
-    Sums<T> panel[kBlockDepth * kTileVectors];
-    for (int64_t column = 0; column < small_.channels; column += kPanelWidth<T>) {
-      const int64_t columns = lesser(kPanelWidth<T>, small_.channels - column);
-      const int vectors = ceil_div(columns, kLanes<T>);
-      const int64_t block = ceil_div(depth, ceil_div(depth, kBlockDepth));
-      const T* origin = small + small_.bordered().origin + column;
-      for (int64_t k = 0; k < depth; k += block) {
-        const int64_t words = lesser(block, depth - k);
-        const auto row = [&](int64_t i) {
-          return origin + pixels_[k + i / kPerWord<T>] + i % kPerWord<T> * second;
-        };
-        pack_rows<T>(row, words * kPerWord<T>, columns, panel);
-        Sweep<T>{big,   taps_.data(), &windows_[k],  int64_t(taps_.size()), words,
-                 panel, vectors,      sums + column, out_rows_.data(),      halves.at,
-                 add || k > 0}
-            .run();
-      }
-    }
-  }
-
-  int64_t strips() const { return taps_.size() / kLanes<T>; }
-
-  // Adds up one strip of taps over `parts` sets of sums, `stride` apart, into the gradient.
-  void gather(int64_t strip, const A* sums, int64_t parts, int64_t stride, T* gradient) const {
-    const int64_t tap = strip * kLanes<T>;
-    for (int64_t d = 0; d < width_; d += kLanes<T>) {
-      Sums<T> square[kLanes<T>] = {};
-      for (int64_t part = 0; part < parts; ++part) {
-        GD_UNROLL(16)
-        for (int i = 0; i < kLanes<T>; ++i) {
-          square[i] += Lanes<A>{d, kLanes<T>}.load(sums + part * stride + (tap + i) * width_);
-        }
-      }
-      transpose(square);
-      for (int64_t i = 0; i < lesser(kLanes<T>, small_.channels - d); ++i) {
-        Lanes<A>{tap, kLanes<T>}.store(gradient + (d + i) * taps_.size(), square[i]);
-      }
-    }
-  }
-
- private:
-  Level big_, small_;
-  int64_t width_;
-  Offsets taps_, windows_, pixels_, out_rows_;
 };
 
 }  // namespace groupdis

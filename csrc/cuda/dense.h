@@ -65,7 +65,9 @@ struct LayerGradients : LayerTable<T> {
       const DenseLayer<T>& layer = this->layers[i];
       if (i >= this->count || row.index >= layer.outputs) continue;
       row.each(layer.inputs, [&](Lane<A> at) {
-        const auto term = [&](int64_t n) { return A(layer.grad[n][row.index]) * at.load(layer.in[n]); };
+        const auto term = [&](int64_t n) {
+          return A(layer.grad[n][row.index]) * at.load(layer.in[n]);
+        };
         at.store(layer.grad_weight[row.index], sum_rows(at, rows, term));
       });
       if (row.leads()) layer.sum_bias_gradient(Lane<A>{row.index}, rows);

@@ -43,7 +43,8 @@ struct DenseLayer {
     at.store(grad_bias, sum_rows(at, rows, [&](int64_t i) GD_LAMBDA { return at.load(grad[i]); }));
   }
 
-  // The kernel that applies this layer's dropout, in place, to its output or to that one's gradient.
+  // The kernel that applies this layer's dropout, in place, to its output or to that one's
+  // gradient.
   GD_FN ReplayDropout<T> dropping(Matrix<T> values) const {
     return {values, dropout, values, outputs};
   }

@@ -44,9 +44,8 @@ struct Standardize {
     row.each(width, [&](auto at) GD_LAMBDA {
       const auto moments = columns.moments(at);
       const auto scale = 1 / square_root(moments.variance + epsilon);
-      const auto y = [&](int64_t i) GD_LAMBDA {
-        return (at.load(columns.x[i]) - moments.mean) * scale;
-      };
+      const auto y = [&](int64_t i)
+                         GD_LAMBDA { return (at.load(columns.x[i]) - moments.mean) * scale; };
       if (!grad) {
         for (int64_t i = 0; i < columns.rows; ++i) at.store(out[i], y(i));
         return;

@@ -1,10 +1,10 @@
 // The ops that index by ids. A list, because a device-side assert needs its text as a literal.
 #pragma once
 
-#define GD_CALLERS(X)                                                 \
-  X(kGroupMean, "groupdis.group_mean: group id out of range")         \
-  X(kSamplePool, "groupdis.sample_pool: group id out of range")       \
-  X(kPoolGaussians, "groupdis.pool_gaussians: group id out of range") \
+#define GD_CALLERS(X)                                                   \
+  X(kGroupMean, "groupdis.group_mean: group id out of range")           \
+  X(kSamplePool, "groupdis.sample_pool: group id out of range")         \
+  X(kPoolGaussians, "groupdis.pool_gaussians: group id out of range")   \
   X(kCompareFellows, "groupdis.compare_fellows: group id out of range") \
   X(kGatherImages, "groupdis.gather_images: index out of range")
 

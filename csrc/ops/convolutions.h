@@ -39,12 +39,12 @@ Images<const T> read_images(Call& call, const Tensor& x, int64_t count, Level le
 template <class T>
 struct Convolutions {
   std::vector<ConvolutionLayer<T>> layers;
-  bool doubling;
   int64_t tape_width = 0;
 
   Convolutions(Call& call, const std::vector<Tensor>& parameters, const std::vector<double>& slopes,
                const std::vector<int64_t>& sizes)
-      : layers(slopes.size()), doubling(sizes.at(2) > sizes.at(0)) {
+      : layers(slopes.size()) {
+    const bool doubling = sizes.at(2) > sizes.at(0);
     STD_TORCH_CHECK(parameters.size() == 2 * layers.size() && sizes.size() == 2 * layers.size() + 2,
                     "groupdis: lists of unequal length");
     for (size_t i = 0; i < layers.size(); ++i) {
@@ -60,8 +60,11 @@ struct Convolutions {
                       "groupdis: wrong shape");
       const Images<const T> given = read_images<T>(call, weight, small.channels, taps);
       T* spare = given.planar ? call.scratch<T>(small.channels, taps.values()).data : nullptr;
-      layers[i] = {in, out, given.read(0, small.channels, spare),
-                   call.flat<T>(parameters[2 * i + 1], out.channels), {Acc<T>(slopes[i])}};
+      layers[i] = {in,
+                   out,
+                   given.read(0, small.channels, spare),
+                   call.flat<T>(parameters[2 * i + 1], out.channels),
+                   {Acc<T>(slopes[i])}};
       if (is_saved(i)) tape_width += out.values();
     }
   }
@@ -94,7 +97,7 @@ inline std::tuple<Tensor, Tensor> conv_layers(const Tensor& x,
     if (taped) stack.lay_out(static_cast<T*>(tape.data_ptr()), count);
     if (count > 0) {
       const bool planes = planar && !rows && level.channels > 1;
-      ConvolutionStack<T>(call, stack.layers, stack.doubling, count)
+      ConvolutionStack<T>(x, stack.layers)
           .forward(in, {static_cast<T*>(out.data_ptr()), level, planes});
     }
     return std::tuple{out, tape};
@@ -124,17 +127,20 @@ inline std::vector<Tensor> conv_layers_backward(const Tensor& grad, const Tensor
     };
     Images<T> grad_x;
     if (for_x) grad_x = {add(new_images<T>(call, count, in.level, x.dim() == 2, false)), in.level};
-    for (size_t i = 0; for_parameters && i < stack.layers.size(); ++i) {
+    StackSums<T> sums(call);
+    if (count > 0) {
+      ConvolutionStack<T>(x, stack.layers)
+          .backward(above, in, grad_x, for_parameters ? &sums : nullptr);
+    }
+    if (!for_parameters) return results;
+    for (size_t i = 0; i < stack.layers.size(); ++i) {
       const Tensor& weight = parameters[2 * i];
       ConvolutionLayer<T>& layer = stack.layers[i];
       layer.grad_weight =
           add(new_images<T>(call, weight.size(0), {weight.size(1), 4, 4}, false, false));
       layer.grad_bias = add(call.empty<T>({layer.out.channels}, {1}));
     }
-    if (count > 0) {
-      ConvolutionStack<T>(call, stack.layers, stack.doubling, count)
-          .backward(above, in, grad_x, for_parameters);
-    }
+    if (count > 0) sums.gather();
     return results;
   });
 }

@@ -12,13 +12,14 @@ Fellows<A> read_fellows(Call& call, const Tensor& x, const Tensor& mean, const T
   const auto [rows, width] = matrix_shape(x);
   A* sizes = call.scratch<A>(1, rows).data;
   call.map<A>(rows, 1, 8, DescribeRows<A>{read_segments(call, index, rows), sizes, nullptr});
-  return {call.input<A>(x, rows, width), call.input<A>(mean, rows, width), sizes, rows, width,
-          A(near)};
+  return {
+      call.input<A>(x, rows, width), call.input<A>(mean, rows, width), sizes, rows, width, A(near)};
 }
 
 // Returns the fellows' means, the batch's mean product and mean spread, the share of the variance
 // that lies within groups, and the index.
-inline std::vector<Tensor> compare_fellows(const Tensor& x, const Tensor& groups, double near, int64_t num_groups) {
+inline std::vector<Tensor> compare_fellows(const Tensor& x, const Tensor& groups, double near,
+                                           int64_t num_groups) {
   Call call(x);
   return with_wide_type(x, [&](auto type) {
     using A = decltype(type);
@@ -27,7 +28,9 @@ inline std::vector<Tensor> compare_fellows(const Tensor& x, const Tensor& groups
     std::vector<Tensor> results{means_by_index(call, x, index, true)};
     const Fellows<A> fellows = read_fellows<A>(call, x, results[0], index, near);
     A* distance = call.scratch<A>(1, 1).data;
-    const Means<A> means{call.scratch<A>(3, rows), rows, rows,
+    const Means<A> means{call.scratch<A>(3, rows),
+                         rows,
+                         rows,
                          {new_scalar<A>(call, results), new_scalar<A>(call, results), distance}};
     call.reduce<A>(rows, width, 8, CompareFellows<A>{fellows, means.terms});
     call.reduce<A>(3, rows, 1, means);

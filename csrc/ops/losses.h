@@ -111,7 +111,9 @@ inline std::vector<Tensor> adversarial_game(const std::vector<Tensor>& logits,
     const int64_t count = logits[0].numel() / 2, judges = logits.size() / 2;
     const int64_t rows = greater(ceil_div(count, kFlatRow), 1);
     std::vector<Tensor> results;
-    const Means<A> means{call.scratch<A>(2, judges * rows), judges * rows, 1,
+    const Means<A> means{call.scratch<A>(2, judges * rows),
+                         judges * rows,
+                         1,
                          {new_scalar<A>(call, results), new_scalar<A>(call, results)}};
     for (const bool generator : {false, true}) {
       const A* upstream = call.flat<A>(generator ? of_generator : of_judges, 1);

@@ -18,13 +18,13 @@ Gaussians<T> read_gaussians(Call& call, const Tensor& mu, const Tensor& logvar,
           call.input<T>(prior_mu, rows, width), call.input<T>(prior_logvar, rows, width), width};
 }
 
-// Returns z and the KL. With `leave_out` there follow the batch's mean KL of the unpooled and of the
-// pooled columns, and the mu and logvar drawn from. Then come the noise if `source` is a key, and
-// the index if there are groups.
+// Returns z and the KL. With `leave_out` there follow the batch's mean KL of the unpooled and of
+// the pooled columns, and the mu and logvar drawn from. Then come the noise if `source` is a key,
+// and the index if there are groups.
 inline std::vector<Tensor> sample(const Tensor& mu, const Tensor& logvar, const Tensor& source,
                                   const MaybeTensor& prior_mu, const MaybeTensor& prior_logvar,
-                                  const MaybeTensor& groups, int64_t group_dims,
-                                  int64_t num_groups, bool leave_out) {
+                                  const MaybeTensor& groups, int64_t group_dims, int64_t num_groups,
+                                  bool leave_out) {
   Call call(mu);
   return with_float_type(mu, [&](auto type) {
     using T = decltype(type);
@@ -41,7 +41,9 @@ inline std::vector<Tensor> sample(const Tensor& mu, const Tensor& logvar, const 
     A* kl = static_cast<A*>(results[1].data_ptr());
     const int64_t split = width - group_dims;
     if (leave_out) {
-      const Means<A> means{call.scratch<A>(2, rows), rows, rows,
+      const Means<A> means{call.scratch<A>(2, rows),
+                           rows,
+                           rows,
                            {new_scalar<A>(call, results), new_scalar<A>(call, results)}};
       for (Matrix<const T>* given : {&gaussians.mu, &gaussians.logvar}) {
         const Matrix<T> pooled = new_matrix<T>(call, results, rows, width);
@@ -93,7 +95,11 @@ inline std::vector<Tensor> sample_backward(
                                    call.input<T>(noise, rows, width),
                                    call.input<T>(grad_z, rows, width),
                                    call.input<Acc<T>>(grad_kl, rows, 1),
-call.flat<Acc<T>>(grad_first_kl, 1), call.flat<Acc<T>>(grad_second_kl, 1), rows, split, leave_out ? width : split,
+                                   call.flat<Acc<T>>(grad_first_kl, 1),
+                                   call.flat<Acc<T>>(grad_second_kl, 1),
+                                   rows,
+                                   split,
+                                   leave_out ? width : split,
                                    output(true),
                                    output(true),
                                    output(for_noise),

@@ -39,8 +39,14 @@ inline void track_signal_(const Tensor& signal, const Tensor& noise, const Tenso
       STD_TORCH_CHECK(0 <= size && size <= width - first, "groupdis: wrong sizes");
       const auto part = [&](const Tensor& state) { return call.dense<A>(state, width) + first; };
       call.reduce<A>(1, size, 12 * rows,
-                     TrackSignal<A>{{means.from_column(first), rows}, logvars.from_column(first),
-                                    size, A(rate), A(share), A(enough), part(signal), part(noise),
+                     TrackSignal<A>{{means.from_column(first), rows},
+                                    logvars.from_column(first),
+                                    size,
+                                    A(rate),
+                                    A(share),
+                                    A(enough),
+                                    part(signal),
+                                    part(noise),
                                     part(mask)});
       first += size;
     }

@@ -92,8 +92,10 @@ class Flow(nn.Module):
 
     def _move(self, number: int, instance: Tensor, steering: Tensor) -> tuple[Tensor, Tensor]:
         moved = self.moved[number]
-        out = self.couplings[number](torch.cat([instance * (1 - moved), steering], dim=1))
-        shift, log_scale = out.to(instance.dtype).chunk(2, dim=1)
+        seen = torch.cat([instance * (1 - moved), steering], dim=1)
+        shift, log_scale = (
+            self.couplings[number](seen, wide=True).to(instance.dtype).chunk(2, dim=1)
+        )
         return shift * moved, log_scale.tanh() * moved
 
     def _mapped(self, instance: Tensor, steering: Tensor) -> tuple[Tensor, Tensor]:
