@@ -1,7 +1,9 @@
 """Races a trainer's whole step, batch building included, against plain PyTorch."""
 
+import copy
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 
 import torch
 from torch.profiler import ProfilerActivity, profile
@@ -21,6 +23,12 @@ def arithmetic(trainer: Trainer) -> int:
     with FlopCounterMode(display=False) as counter:
         AtItsBest(trainer)()
     return counter.get_total_flops()
+
+
+def without_replay(trainer: Trainer) -> Trainer:
+    """A copy that runs every step's Python, as a user's own loop or a model with hooks does."""
+    settings = replace(trainer.settings, graph=False)
+    return Trainer(copy.deepcopy(trainer.model), trainer.source, settings)
 
 
 def products(dtype: torch.dtype) -> dict[str, Job]:
@@ -45,11 +53,12 @@ def compare(
     with ExitStack() as stack:
         for precision, trainer in trainers.items():
             flops[precision], ways[precision] = arithmetic(trainer), at_its_best(trainer)
+            unrecorded = stack.enter_context(without_replay(trainer).running())
             step = stack.enter_context(trainer.running())
             step()  # libraries allocate their workspaces
             copies = sum(p.nbytes for p in trainer.optimizer.parameters.values() if p.itemsize == 2)
             peaks[precision] = peak_bytes(step) + copies  # before a graph takes memory of its own
-            rivals = {"ours": step, **ways[precision]}
+            rivals = {"ours": step, "graph=False": unrecorded, **ways[precision]}
             for job in [*rivals.values()] * (WARMUP_STEPS + 1):
                 job()
             jobs |= {
@@ -66,7 +75,7 @@ def compare(
             plain_peak = peak_bytes(best["eager" if "graph" in fastest else fastest])
             cells = {
                 "precision": precision,
-                **{name: f"{own[name] * 1e3:.2f}" for name in ("ours", *best)},
+                **{name: f"{own[name] * 1e3:.2f}" for name in ("ours", "graph=False", *best)},
                 "speed-up": f"{own[fastest] / own['ours']:.2f}x",
                 "ours / arithmetic": f"{own['ours'] / (flops[precision] * per_flop):.1f}",
                 "memory / theirs": f"{peaks[precision] / plain_peak:.2f}",

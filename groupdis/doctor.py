@@ -63,6 +63,11 @@ def _cases(device: torch.device) -> dict[str, tuple[Callable[..., Any], list[tup
             )
             for kind in ops.LIKELIHOODS
         },
+        "sample_fellows": (lambda m, v, n: ops.sample_fellows(m, v, groups, 7, 6, n), [rows] * 3),
+        "compare_fellows": (lambda x: ops.compare_fellows(x, groups), [rows]),
+        "pair_loss": (lambda q, k: ops.pair_loss(q, k, groups, "distance", 0.1), [rows] * 2),
+        "standardize": (lambda x: ops.standardize(x)[:9], [rows]),
+        "adversarial_losses": (lambda *x: ops.adversarial_losses([x]), [(38, 1)] * 2),
         "discriminator_loss": (ops.discriminator_loss, [(37, 1)] * 2),
         "generator_loss": (ops.generator_loss, [(37, 1)]),
         "bias_activation": (lambda x, b: ops.bias_activation(x, b, "silu"), [rows, (19,)]),

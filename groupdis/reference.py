@@ -118,7 +118,7 @@ def sample_fellows(
     prior_logvar: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
     sizes = [mu.shape[1] - group_dims, group_dims]
-    own_mu, group_mu, own_logvar, group_logvar = *mu.split(sizes, 1), *logvar.split(sizes, 1)
+    (own_mu, group_mu), (own_logvar, group_logvar) = mu.split(sizes, 1), logvar.split(sizes, 1)
     pooled = group_mean(torch.cat([group_mu, group_logvar], 1), groups, num_groups, True)
     group_mu, group_logvar = pooled.split([group_dims, group_dims], 1)
     mu, logvar = torch.cat([own_mu, group_mu], 1), torch.cat([own_logvar, group_logvar], 1)

@@ -149,7 +149,8 @@ def test_a_default_step_makes_at_most_100_operator_calls(precision):
             calls.append(function)
             return function(*args, **kwargs or {})
 
-    with recipes.grouped(TRAIN.images, device="cpu", precision=precision).running() as step:
+    trainer = recipes.grouped(TRAIN.images, device="cpu", precision=precision, graph=False)
+    with trainer.running() as step:
         step()
         with Counted():
             step()

@@ -37,7 +37,7 @@ class _Call:
 
 
 class _Recorder(TorchDispatchMode):
-    """`whole` stays true while every tensor in use is of `lasting` or comes from a recorded call."""
+    """`whole` stays true while every tensor in use is of `lasting` or from a recorded call."""
 
     def __init__(self, lasting: Iterable[Tensor]) -> None:
         super().__init__()
@@ -138,19 +138,15 @@ class Replayed:
     def _record(self) -> None:
         modules, self._parameters = list(self.model.modules()), list(self.model.parameters())
         self.calls, self._seen = None, None
-        if (
-            all(map(_is_plainly_ours, modules))
-            and not any(parameter._backward_hooks for parameter in self._parameters)
-            and use_kernel(_ON_CPU)
-            and not torch.is_anomaly_enabled()
-        ):
-            self._changed = [*self._parameters, *self.model.buffers()]
-            with _Recorder([*self._changed, *self.lasting()]) as recorder:
-                self.step()
-            self.calls = recorder.calls if recorder.whole else None
-            self._changed = [tensor for tensor in self._changed if id(tensor) in recorder.written]
-        else:
+        hooked = any(parameter._backward_hooks for parameter in self._parameters)
+        plain = all(map(_is_plainly_ours, modules)) and not hooked and use_kernel(_ON_CPU)
+        if not plain or torch.is_anomaly_enabled():
+            return self.step()
+        own = [*self._parameters, *self.model.buffers()]
+        with _Recorder([*own, *self.lasting()]) as recorder:
             self.step()
+        self.calls = recorder.calls if recorder.whole else None
+        self._changed = [tensor for tensor in own if id(tensor) in recorder.written]
         parts = (part for m in modules for part in (m._parameters, m._buffers, m._modules) if part)
         self._tables = [*map(vars, modules), *parts]
         entries = [
