@@ -36,10 +36,12 @@ namespace stand_in {
 
 enum class Waits { kNothing, kShuffle, kBarrier, kEnded };
 
+using Context = void* [5];  // as __builtin_setjmp fills it
+
 struct Fiber {
   static constexpr size_t kStackBytes = 1 << 15;
   std::vector<char> stack = std::vector<char>(kStackBytes);
-  ucontext_t context;
+  Context context;
   bool made = false;
   Waits waits = Waits::kEnded;
   unsigned mask, distance;
@@ -47,7 +49,7 @@ struct Fiber {
 };
 
 inline Fiber fibers[1024];
-inline ucontext_t scheduler;
+inline Context scheduler;
 inline const void* scheduler_stack;
 inline size_t scheduler_stack_bytes;
 inline std::function<void()> thread_body;
@@ -58,13 +60,16 @@ inline void require(bool holds, const char* otherwise) {
   abort();
 }
 
-// AddressSanitizer has to be told of each change of stack. Its wrapper of swapcontext is slow.
-inline void swap(ucontext_t* from, ucontext_t* to) {
-  volatile bool resumed = false;
-  getcontext(from);
-  if (resumed) return;
-  resumed = true;
-  setcontext(to);
+#define STAND_IN_SWITCH __attribute__((noinline, no_sanitize_address)) inline
+
+STAND_IN_SWITCH void jump(Context to) { __builtin_longjmp(to, 1); }
+
+// Goes on at `to`, or at `start` if that is given. swapcontext would make system calls, which
+// would take most of the tests' time. AddressSanitizer has to be told of each change of stack.
+STAND_IN_SWITCH void swap(Context from, Context to, const ucontext_t* start = nullptr) {
+  if (__builtin_setjmp(from)) return;
+  if (start) setcontext(start);
+  jump(to);
 }
 
 inline void wait_for(Waits what) {
@@ -72,7 +77,7 @@ inline void wait_for(Waits what) {
   self.waits = what;
   void* fake_stack;
   __sanitizer_start_switch_fiber(&fake_stack, scheduler_stack, scheduler_stack_bytes);
-  swap(&self.context, &scheduler);
+  swap(self.context, scheduler);
   __sanitizer_finish_switch_fiber(fake_stack, &scheduler_stack, &scheduler_stack_bytes);
 }
 
@@ -83,15 +88,17 @@ inline void fiber_main() {
 
 inline void resume(unsigned thread) {
   Fiber& fiber = fibers[thread];
-  if (!std::exchange(fiber.made, true)) {
-    getcontext(&fiber.context);
-    fiber.context.uc_stack = {fiber.stack.data(), 0, Fiber::kStackBytes};
-    makecontext(&fiber.context, fiber_main, 0);
+  static ucontext_t start;
+  const bool made = std::exchange(fiber.made, true);
+  if (!made) {
+    getcontext(&start);
+    start.uc_stack = {fiber.stack.data(), 0, Fiber::kStackBytes};
+    makecontext(&start, fiber_main, 0);
   }
   threadIdx.x = thread;
   void* fake_stack;
   __sanitizer_start_switch_fiber(&fake_stack, fiber.stack.data(), Fiber::kStackBytes);
-  swap(&scheduler, &fiber.context);
+  swap(scheduler, fiber.context, made ? nullptr : &start);
   __sanitizer_finish_switch_fiber(fake_stack, nullptr, nullptr);
 }
 

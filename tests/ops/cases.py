@@ -20,6 +20,10 @@ class Case:
     def __str__(self):
         return self.name
 
+    def rows(self, wanted):
+        """Ops over all pairs are spared the longest batches, which cost their square."""
+        return min(wanted, 270) if self.name.startswith("pairs") else wanted
+
     @property
     def cancelling(self):
         """The size of terms that cancel exactly when rows, or their gradients, are all alike."""

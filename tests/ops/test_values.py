@@ -17,6 +17,7 @@ SHAPES = [(0, 5), (4, 0), (1, 1), (31, 33), (33, 31), (1025, 3), (3, 1025), (70,
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_sizes(case, dtype, device):
     for rows, width in SHAPES:
+        rows = case.rows(rows)
         groups = torch.randint(5, (rows,), device=device)
         assert_matches_float64(partial(case, groups, 7), case.inputs(rows, width, dtype, device))
 
@@ -70,7 +71,7 @@ POOLING = [c for c in CASES if c.name in POOLING | {"compare_fellows", "pairs_do
 @pytest.mark.parametrize("case", POOLING, ids=str)
 @pytest.mark.parametrize("grouping", GROUPINGS)
 def test_groupings(case, grouping, device):
-    for rows in (0, 40, 700):
+    for rows in (0, 40, case.rows(700)):
         groups, num_groups = GROUPINGS[grouping](rows)
         inputs = case.inputs(rows, 9, torch.float32, device)
         assert_matches_float64(partial(case, groups.to(device), num_groups), inputs)
