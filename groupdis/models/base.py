@@ -165,7 +165,6 @@ class Model(nn.Module):
         if name not in self.loss_weights:
             raise ValueError(f"no loss is called {name!r}; there are {list(self.loss_weights)}")
 
-    @torch.no_grad()
     def _encoded(self, images: Tensor, core: Callable[[Tensor], Tensor] | None = None) -> Tensor:
         """Apply `to_latent`, or `core`, to images as users hold them."""
         if not isinstance(images, Tensor):
@@ -183,18 +182,21 @@ class Model(nn.Module):
             if run.dtype is torch.uint8:
                 return (core or self.to_latent)(run.to(like.device).to(like.dtype).div_(255))
             if len(run):
-                low, high = (bound.item() for bound in run.aminmax())
+                low, high = (bound.item() for bound in run.detach().aminmax())
                 if not -1e-3 <= low <= high <= 1 + 1e-3:  # resampling may overshoot by a rounding
                     raise ValueError(f"float images must lie in [0, 1], got [{low}, {high}]")
             return (core or self.to_latent)(run.to(like))
 
         return self._in_runs(encode, images)
 
-    @torch.no_grad()
     def _decoded(self, latent: Tensor) -> Tensor:
         return self._in_runs(lambda run: self.to_images(run.to(self._like)), latent)
 
     def _in_runs(self, function: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
+        """The result has a gradient only if `rows` asks for one."""
+        if torch.is_grad_enabled() and not rows.requires_grad:
+            with torch.no_grad():
+                return self._in_runs(function, rows)
         values = _RUN_VALUES["cpu" if self._like.is_cpu else "other"]
         size = max(1, values // prod(self.image_shape))
         if rows.shape[0] <= size:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from groupdis.ops._native import build, has_cuda_kernels, instruction_set
 
@@ -42,7 +43,12 @@ def fast_at_bfloat16(device: torch.device) -> bool:
 
 
 def use_kernel(tensor: Tensor) -> bool:
-    """Say whether an op on `tensor` runs natively. Devices without kernels get the twin."""
+    """Say whether an op on `tensor` runs natively. Devices without kernels get the twin.
+
+    So do forward-mode derivatives and `torch.func`, which cannot see into a kernel.
+    """
+    if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+        return False
     if not _native or tensor.is_cpu:
         return _native
     if not has_kernels(tensor.device):
@@ -60,6 +66,12 @@ def apply(function: Any, *arguments: Any) -> Any:
     if torch.compiler.is_compiling():
         return function.apply(*[a.view_as(a) if isinstance(a, Tensor) else a for a in arguments])
     return function.apply(*arguments)
+
+
+def mark_written(tensors: list[Tensor]) -> None:
+    """Tell autograd that a kernel wrote into `tensors`. The compiler reads that from its schema."""
+    if not torch.compiler.is_compiling():
+        torch.autograd.graph.increment_version(tensors)
 
 
 def draw_key(like: Tensor) -> Tensor:

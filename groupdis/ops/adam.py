@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from groupdis import reference
-from groupdis.ops._backend import use_kernel
+from groupdis.ops._backend import mark_written, use_kernel
 from groupdis.ops._native import kernels
 
 
@@ -39,4 +39,4 @@ def adam_(
     ]  # fmt: skip
     update = kernels.adam_.default if use_kernel(weights[0]) else reference.adam_
     update(weights, grads, masters, means, squares, rate, step, *betas, epsilon, weight_decay)
-    torch.autograd.graph.increment_version(weights)
+    mark_written([*weights, *masters, *means, *squares])

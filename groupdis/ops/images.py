@@ -5,7 +5,7 @@ from torch import Tensor
 
 from groupdis import reference
 from groupdis.ops import _checks
-from groupdis.ops._backend import use_kernel
+from groupdis.ops._backend import mark_written, use_kernel
 from groupdis.ops._native import kernels
 
 _gather_ = kernels.gather_images_.default
@@ -65,6 +65,7 @@ def gather_images(
     if not images.is_contiguous():  # copy the batch, not the whole data set
         images, index = images.index_select(0, index), torch.arange(count, device=index.device)
     _gather_(out, images, index, maps, colors)
+    mark_written([out])
     return out
 
 

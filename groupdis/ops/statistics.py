@@ -9,7 +9,7 @@ from torch.autograd import Function
 
 from groupdis import reference
 from groupdis.ops import _checks
-from groupdis.ops._backend import first_order_only, use_kernel
+from groupdis.ops._backend import first_order_only, mark_written, use_kernel
 from groupdis.ops._native import kernels
 
 _standardize = kernels.standardize.default
@@ -62,8 +62,7 @@ def track_signal_(
         if not (use_kernel(mu) and all(t.itemsize > 2 and t.is_contiguous() for t in state)):
             return reference.track_signal_(signal, noise, mask, *rest)
         _track_(signal, noise, mask, *rest)
-    if not torch.compiler.is_compiling():
-        torch.autograd.graph.increment_version(state)
+    mark_written(state)
 
 
 class _Standardize(Function):
