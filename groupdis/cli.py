@@ -1,8 +1,9 @@
 """The `groupdis` command. Slow imports happen inside each command, which keeps --help quick."""
 
-import itertools
 import re
+import sys
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -12,6 +13,27 @@ from groupdis.commands import PATH, POSITIVE, Job, device_option, plain_errors, 
 
 run_argument = click.argument("run", type=PATH)
 data_argument = click.argument("data", type=PATH)
+circular_option = click.option(
+    "--circular",
+    multiple=True,
+    metavar="NAME[=PERIOD]",
+    help="A factor that is an angle, such as yaw or hour=24. Repeat for more. [period 360]",
+)
+CHECK_FAILED = 3  # 1 is an error, and 2 a wrong flag
+
+
+def _periods(circular: tuple[str, ...]) -> dict[str, Any]:
+    parts = (text.rpartition("=") if "=" in text else (text, "", "360") for text in circular)
+    return {name: period for name, _, period in parts}
+
+
+def _load_for_use(run: Path, device: str = "cpu") -> Any:
+    """Open a run whose codes the user is about to rely on."""
+    from groupdis.training import runs
+
+    model = runs.load(run, device)
+    runs.warn_of_failed_verdicts(run)
+    return model
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -38,9 +60,16 @@ def main() -> None:
 @click.option("--group-dims", type=POSITIVE, metavar="N", help="The group code's size. [16]")
 @click.option("--latent", type=POSITIVE, metavar="N", help="The context VAE's code size. [32]")
 @click.option("--beta", type=float, help="The KL's weight in mlvae, gvae and mean-vae. [1]")
+@circular_option
 @commands.training_command("groupdis")
 def train(
-    job: Job, data: Path, model: str, image_size: str | None, channels: int | None, **given: float
+    job: Job,
+    data: Path,
+    model: str,
+    image_size: str | None,
+    channels: int | None,
+    circular: tuple[str, ...],
+    **given: float,
 ) -> None:
     """Train on DATA, and write the run and its report."""
     from groupdis import workflow
@@ -52,7 +81,9 @@ def train(
     if image_size and not re.fullmatch(r"\d+([x,]\d+)?", image_size.lower()):
         raise ValueError(f"--image-size must look like 64 or 96x84, got {image_size!r}")
     sides = [int(side) for side in re.findall(r"\d+", image_size or "")]
-    images = groupdis.load_images(data, size=(sides * 2)[:2] or None, channels=channels)
+    images = groupdis.load_images(
+        data, size=(sides * 2)[:2] or None, channels=channels, circular=_periods(circular)
+    )
     trainer, training, validation = workflow.prepare(images, model, arguments, **job.settings)
     say(f"Read {images.describe()}. Held out: {validation.describe(briefly=True)}.")
     say(f"Network: {trainer.model.describe()}.")
@@ -80,7 +111,7 @@ def encode(run: Path, data: Path, out: Path, device: str) -> None:
     from groupdis import workflow
 
     _require_output(out, (".npz", ".csv"), data)
-    arrays = workflow.encode(groupdis.load(run, device), data)
+    arrays = workflow.encode(_load_for_use(run, device), data)
     workflow.write_codes(out, arrays)
     say(f"Wrote the codes of {len(arrays['paths']):,} images to {out}")
 
@@ -96,7 +127,7 @@ def swap(run: Path, images: tuple[Path, ...], out: Path, device: str) -> None:
     _require_output(out, (".png", ".jpg", ".jpeg"), *images)
     if len(images) > 64:
         raise ValueError(f"a grid takes at most 64 images, got {len(images)}")
-    model = groupdis.load(run, device)
+    model = _load_for_use(run, device)
     if not isinstance(model, groupdis.models.GroupModel):
         raise ValueError(f"{run} holds a {type(model).__name__}, which has no group code to swap")
     from groupdis.pictures import swap_grid
@@ -112,22 +143,30 @@ def swap(run: Path, images: tuple[Path, ...], out: Path, device: str) -> None:
 @click.option(
     "--out", type=PATH, metavar="DIR", help="[RUN, or RUN/evaluation-N if it has a report]"
 )
+@circular_option
+@click.option(
+    "--check", is_flag=True, help=f"Exit with {CHECK_FAILED} if a verdict fails, or none passes."
+)
 @device_option
 @plain_errors
-def evaluate(run: Path, data: Path, out: Path | None, device: str) -> None:
+def evaluate(
+    run: Path, data: Path, out: Path | None, circular: tuple[str, ...], check: bool, device: str
+) -> None:
     """Measure the leak in each direction on DATA, and write a report."""
-    from groupdis.evaluation.models import unseen_apart
     from groupdis.training import runs
 
     model = groupdis.load(run, device)
     if out is None:
-        folders = (run / f"evaluation-{i}" if i else run for i in itertools.count())
-        out = next(folder for folder in folders if not (folder / runs.REPORT).exists())
+        out = runs.new_report_folder(run)
     elif (out / runs.CONFIG).exists() and not out.samefile(run):
         raise ValueError(f"{out} holds another run; choose another --out")
-    fitted, tested = unseen_apart(run, groupdis.data.as_image_set(data, model.image_shape))
+    channels, *size = model.image_shape
+    images = groupdis.load_images(data, size=size, channels=channels, circular=_periods(circular))
     out.mkdir(parents=True, exist_ok=True)
-    commands.report(out, groupdis.evaluate(model, fitted, tested), model, tested or fitted, run)
+    found = groupdis.evaluate(model, images, run=run)
+    commands.report(out, found, model, found.tested, run)
+    if check and not found.passed:
+        sys.exit(CHECK_FAILED)
 
 
 @main.command()
@@ -138,7 +177,7 @@ def export(run: Path, out: Path) -> None:
     """Write the encoder and the decoder as ONNX files."""
     from groupdis.export import export_onnx
 
-    say("Wrote " + " and ".join(map(str, export_onnx(groupdis.load(run), out))))
+    say("Wrote " + " and ".join(map(str, export_onnx(_load_for_use(run), out))))
 
 
 @main.command()

@@ -218,7 +218,11 @@ def table(title: str, rows: dict[str, dict[str, float]]) -> None:
 
 
 def report(
-    folder: Path, evaluation: "Evaluation", model: Any, images: "ImageSet", run: Path | None = None
+    folder: Path,
+    evaluation: "Evaluation",
+    model: Any,
+    images: "ImageSet | None",
+    run: Path | None = None,
 ) -> None:
     say(groupdis.evaluation.summary(evaluation))
     say(f"The report is {groupdis.evaluation.write_report(folder, evaluation, model, images, run)}")

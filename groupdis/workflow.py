@@ -13,6 +13,7 @@ import groupdis
 from groupdis import recipes
 from groupdis._files import replacing
 from groupdis.data import ImageSet, as_image_set, load_images
+from groupdis.data.factors import Circular
 from groupdis.data.groups import require_usable
 from groupdis.models import Model
 from groupdis.training import Trainer, load, runs
@@ -29,8 +30,11 @@ def prepare(
         require_usable(images.require_groups(), images.origin)
     training, validation = images.split()
     if model == "context":
-        return recipes.context_vae(training, model=arguments, **settings), training, validation
-    trainer = recipes.grouped(training, preset=presets[model], model=arguments, **settings)
+        trainer = recipes.context_vae(training, model=arguments, **settings)
+    else:
+        trainer = recipes.grouped(training, preset=presets[model], model=arguments, **settings)
+    if images.circular:  # for later evaluations
+        trainer.notes["circular"] = images.circular
     return trainer, training, validation
 
 
@@ -43,6 +47,7 @@ def train(
     model: str = "aae",
     image_size: int | Sequence[int] | None = None,
     channels: int | None = None,
+    circular: Circular = None,
     resume: bool = False,
     report: bool = True,
     progress: bool = True,
@@ -55,10 +60,18 @@ def train(
     """
     if not isinstance(data, ImageSet):
         data = load_images(
-            data, groups, factors, size=image_size, channels=channels, progress=progress
+            data,
+            groups,
+            factors,
+            size=image_size,
+            channels=channels,
+            circular=circular,
+            progress=progress,
         )
-    elif groups is not None or factors or image_size or channels:
-        raise ValueError("an ImageSet is already prepared: give groups and size to load_images")
+    elif groups is not None or factors or image_size or channels or circular:
+        raise ValueError(
+            "an ImageSet is already prepared: give groups, factors and size to load_images"
+        )
     if resume and out is not None:
         saved = runs.read_config(Path(out))["settings"]
         settings = {name: saved[name] for name in ("steps", "seed")} | settings
@@ -80,9 +93,12 @@ def train(
 def encode(model: Model | Path | str, data: Any, progress: bool = True) -> dict[str, np.ndarray]:
     """Return each code by name, with `paths`, and `groups` if the data has any.
 
-    `model` may be a run's folder. The images are prepared as they were for training.
+    `model` may be a run's folder, which warns if the run failed a verdict. The images are prepared
+    as they were for training.
     """
     opened: Model = model if isinstance(model, Model) else load(model)
+    if not isinstance(model, Model):
+        runs.warn_of_failed_verdicts(model)
     images = as_image_set(data, opened.image_shape, progress)
     arrays = {name: codes.numpy() for name, codes in opened.encode_all(images, progress).items()}
     arrays["paths"] = np.array(images.paths)

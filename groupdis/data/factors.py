@@ -5,12 +5,16 @@ numbers (N, K), NaN where unknown.
 """
 
 import hashlib
+import math
 import warnings
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+
+Circular = Mapping[str, float] | Collection[str] | None  # periods by name, or names of degrees
 
 UNKNOWN = -(2**63)
 _BLANKS = ("", "na", "n/a", "#n/a", "nan", "null")
@@ -71,6 +75,29 @@ def as_factor(name: str, values: Any) -> Tensor:
     return torch.tensor(
         np.where(np.isfinite(numbers), numbers, UNKNOWN).astype(np.int64)[positions]
     )
+
+
+def as_periods(circular: Circular, factors: Mapping[str, Tensor]) -> dict[str, float]:
+    """Return the period of each circular factor, by its name in `factors`. By default it is 360."""
+    names = [circular] if isinstance(circular, str) else circular or ()
+    periods = {}
+    for given in names:
+        period = circular[given] if isinstance(circular, Mapping) else 360
+        name = given if given in factors else str(given).casefold()  # as a CSV file's headings are
+        if name not in factors:
+            raise ValueError(f"{given!r} cannot be circular: the factors are {list(factors)}")
+        if not (factors[name].is_floating_point() or _plainly_numbered(factors[name])):
+            raise ValueError(f"{given!r} cannot be circular: it holds text, not numbers")
+        if not 0 < _number(str(period)) < math.inf:
+            raise ValueError(f"the period of {given!r} must be a positive number, got {period!r}")
+        periods[name] = float(period)
+    return periods
+
+
+def as_radians(factor: Tensor, period: float) -> Tensor:
+    """Return a circular factor as numbers in [0, 2π), even if it looked like classes."""
+    numbers = factor if factor.is_floating_point() else _counted(factor)
+    return numbers % period * (math.tau / period)
 
 
 def joined(name: str, parts: list[Tensor]) -> Tensor:

@@ -27,6 +27,7 @@ class ImageSet:
     origin: str = "the data"  # for messages
     group_title: str = "group"  # what a group is, for reports
     shared: Sequence[str] | None = None  # the factors that belong in the group code, if known
+    circular: dict[str, float] = field(default_factory=dict)  # the periods of such factors
 
     def __len__(self) -> int:
         return len(self.rows)

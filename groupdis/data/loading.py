@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from groupdis.data import pixels, readers
 from groupdis.data.cache import Cache
-from groupdis.data.factors import as_factor, as_groups, as_numpy
+from groupdis.data.factors import Circular, as_factor, as_groups, as_numpy, as_periods
 from groupdis.data.imageset import ImageSet
 from groupdis.data.listing import list_csv, list_folder
 from groupdis.data.pixels import Shape
@@ -29,6 +29,7 @@ def load_images(
     *,
     size: int | Sequence[int] | None = None,
     channels: int | None = None,
+    circular: Circular = None,
     progress: bool = True,
 ) -> ImageSet:
     """Prepare a folder, a CSV or .npz file, an image file or a list of them, an array or a Dataset.
@@ -36,6 +37,7 @@ def load_images(
     `groups` has a name or number for each image, and `factors` maps names to values for each; both
     take the place of those in `data`. `size` is a side or (height, width). By default it is the
     images' median size, reduced to at most 64 a side, with 1 channel if all are grey and else 3.
+    `circular` names the factors that are angles in degrees, or maps their names to periods.
     """
     if channels not in (None, 1, 3):
         raise ValueError(f"channels must be 1 or 3, got {channels}")
@@ -67,7 +69,8 @@ def load_images(
             raise ValueError(f"{origin} has {len(stored):,} images but {count:,} of {name!r}")
     ids, names = (None, []) if groups is None else as_groups(groups)
     known = {name: as_factor(name, values) for name, values in columns.items()}
-    return ImageSet(stored, torch.arange(len(stored)), ids, known, names, paths, origin)
+    rows, periods = torch.arange(len(stored)), as_periods(circular, known)
+    return ImageSet(stored, rows, ids, known, names, paths, origin, circular=periods)
 
 
 def as_image_set(data: Any, shape: Sequence[int], progress: bool = True) -> ImageSet:

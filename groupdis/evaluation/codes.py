@@ -1,53 +1,32 @@
 """The evaluation of any arrays of codes. docs/evaluation.md defines each figure."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from groupdis.data.factors import UNKNOWN, as_factor, as_groups, as_numpy, is_known
-from groupdis.data.imageset import fellows, held_out, loose_apart, ranks_in_group, sample_rows
-from groupdis.evaluation import metrics, probes
-from groupdis.evaluation.probes import Labelled
-from groupdis.evaluation.verdicts import OTHER, Reading, Verdict, verdict
+from groupdis.data.factors import (
+    Circular,
+    as_factor,
+    as_groups,
+    as_numpy,
+    as_periods,
+    as_radians,
+    is_known,
+)
+from groupdis.data.imageset import fellows, held_out, loose_apart, sample_rows
+from groupdis.evaluation import features, metrics, readings
+from groupdis.evaluation.dependence import TOLERANCE, Searcher
+from groupdis.evaluation.leaks import MOST_JUDGED, Factor, Leak, find_leaks, judged_rows
+from groupdis.evaluation.results import Evaluation
+from groupdis.evaluation.searches import Target
+from groupdis.evaluation.verdicts import DIRECTIONS, Verdict, empty_code, verdict
 
-MOST_FITTED, MOST_TESTED, MOST_RANKED = 60_000, 10_000, 4_000
-_MOST_CLASSES, _FEWEST_TESTED, _ENOUGH_TESTED = 100, 8, 30
-DIRECTIONS = {"group_in_instance": "group", "instance_in_group": "instance"}
-
-
-@dataclass
-class Evaluation:
-    verdicts: dict[str, Verdict] = field(default_factory=dict)  # by the keys of DIRECTIONS
-    readings: list[Reading] = field(default_factory=list)
-    scores: dict[str, float] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
-
-    def as_json(self) -> dict[str, Any]:
-        """`scores` gains FACTOR_from_CODE: the MLP's score, or for a leak the highest of all."""
-        read = {
-            f"{r.factor}_from_{code}": r.best(code) if code == OTHER[r.home] else by_probe["mlp"]
-            for r in self.readings
-            for code, by_probe in r.scores.items()
-        }
-        return {
-            "verdicts": {name: found._asdict() for name, found in self.verdicts.items()},
-            "scores": read | self.scores,
-            "probes": [reading._asdict() for reading in self.readings],
-            "notes": self.notes,
-        }
-
-
-class _Task(NamedTuple):
-    name: str
-    home: str
-    targets: Tensor
-    ids: Tensor | None  # the groups, unless they are the targets
-    fit: Tensor
-    test: Tensor
+MOST_FITTED, MOST_TESTED, MOST_RANKED = 60_000, MOST_JUDGED, 4_000
+_MOST_TRAINING = 2_000  # images that are judged only for comparison
+_TRAINING = "training images"
 
 
 def score_codes(
@@ -58,6 +37,9 @@ def score_codes(
     factors: Mapping[str, Any] | None = None,
     test: Any = None,
     shared: Collection[str] | None = None,
+    circular: Circular = None,
+    trained: Any = None,
+    seen_groups: Collection[Any] = (),
     group_title: str = "group",
     progress: bool = False,
 ) -> Evaluation:
@@ -66,66 +48,46 @@ def score_codes(
     `groups` has an id per image, and `factors` maps names to known values. Probes are scored on the
     rows marked in `test`, by default a held-out tenth, and fitted on the rest. `shared` names the
     factors that belong in the group code: by default, those that a group's members agree on.
+    `circular` names those that are angles in degrees, or maps their names to periods.
+
+    The verdicts leave out the rows marked in `trained`: by default, those outside a given `test`.
+    Their groups count as seen, and so do `seen_groups`. Unseen groups decide, if there are any.
     """
     named = {"z": instance} if group is None else {"instance": instance, "group": group}
     codes = {name: _as_codes(name, values) for name, values in named.items()}
-    ids = None if groups is None else loose_apart(as_groups(groups)[0])
+    numbers, names = (None, []) if groups is None else as_groups(groups)
+    ids = None if numbers is None else loose_apart(numbers)
     known = {name: as_factor(name, values) for name, values in (factors or {}).items()}
     if ids is not None and group_title in known:
         raise ValueError(f"a factor cannot be called {group_title!r}, as the groups are")
     count = len(instance)
-    tested = held_out(count, ids) if test is None else torch.as_tensor(test).cpu()
-    for name, values in [*codes.items(), ("groups", ids), ("test", tested), *known.items()]:
+    for name, values in [*codes.items(), ("groups", ids), *known.items()]:
         if values is not None and len(values) != count:
             raise ValueError(f"there are {count:,} codes but {len(values):,} rows of {name!r}")
-    if tested.dtype is not torch.bool:
-        raise TypeError(f"test must hold a bool for each row, got {tested.dtype}")
-    if isinstance(shared, str):
-        shared = [shared]
-    if shared is None:
-        shared = [name for name in known if ids is not None and _agreed(known[name], ids)]
-    elif missing := set(shared) - set(known):
-        raise ValueError(f"shared names {sorted(missing)}, but the factors are {list(known)}")
+    tested = held_out(count, ids) if test is None else _as_marks("test", test, count)
+    if trained is not None:
+        trained = _as_marks("trained", trained, count)
+    elif test is not None or len(seen_groups):
+        trained = torch.zeros_like(tested) if test is None else ~tested
+    described = _as_factors(known, ids, shared, circular)
 
     found = Evaluation()
-    # Many factors share the time that two would take.
-    fit, test = (
-        _sampled(rows, ids, max(2_000, 2 * most // max(2, len(known))))
-        for rows, most in [(~tested, MOST_FITTED), (tested, MOST_TESTED)]
-    )
-    tasks = [
-        _Task(name, "group" if name in shared else "instance", values, ids, fit, test)
-        for name, values in known.items()
-    ]
-    if ids is not None:
-        tasks.append(_group_task(group_title, ids, fit, test))
-        if len(tasks[-1].test) < _ENOUGH_TESTED:
-            tasks[-1] = _group_task(group_title, ids, fit[:0], torch.cat([fit, test]))
-            found.notes.append(f"Few images were held out, so “{group_title}” was probed on all.")
-    for task in tqdm(tasks, "probing", delay=1, disable=not progress):
-        reading = _read(codes, task)
-        if isinstance(reading, str):
-            found.notes.append(f"“{task.name}” was not probed: {reading}.")
-        else:
-            found.readings.append(reading)
-
+    _probe(found, codes, ids, described, tested, group_title, progress)
     if ids is not None:
         found.scores |= _group_scores(codes, ids, _sampled(tested, ids, MOST_RANKED))
-    probed = [known[reading.factor] for reading in found.readings if reading.factor in known]
-    if probed:
-        rows = sample_rows(count, None, max(1_000, 20_000 // max(4, len(probed))))
-        joint, probed = torch.cat(list(codes.values()), dim=1)[rows], [v[rows] for v in probed]
-        found.scores |= {"mig": metrics.mig(joint, probed)} | metrics.dci(joint, probed)
-    of_group = [reading for reading in found.readings if reading.factor == group_title]
-    faults = _faults(codes, of_group) if count >= _FEWEST_TESTED else []
-    read = {reading.factor for reading in found.readings}
-    for direction, home in DIRECTIONS.items():
-        skipped = [task.name for task in tasks if task.home == home and task.name not in read]
-        found.verdicts[direction] = (
-            Verdict("not measured", "There is only one code.")
-            if group is None
-            else verdict(home, found.readings, skipped, faults)
+    for name, values in codes.items():
+        found.scores[f"dimensions_{name}"] = values.shape[1]
+        found.scores[f"dimensions_in_use_{name}"] = metrics.dimensions_in_use(values)
+    if group is None:
+        found.verdicts = dict.fromkeys(
+            DIRECTIONS, Verdict("not measured", "There is only one code.")
         )
+        return found
+    seen = {str(name) for name in as_numpy(list(seen_groups)).tolist()}
+    seen_ids = torch.tensor([i for i, name in enumerate(names) if name in seen], dtype=torch.long)
+    everything = {"all images": torch.arange(count)}
+    populations = everything if trained is None else _populations(trained, ids, seen_ids)
+    _judge(found, codes, ids, described, populations, group_title)
     return found
 
 
@@ -136,6 +98,32 @@ def _as_codes(name: str, values: Any) -> Tensor:
     if not codes.isfinite().all():
         raise ValueError(f"some {name} codes are NaN or infinite")
     return codes
+
+
+def _as_marks(name: str, values: Any, count: int) -> Tensor:
+    marks = torch.as_tensor(values).cpu()
+    if marks.shape != (count,):
+        raise ValueError(f"there are {count:,} codes but {name!r} has shape {tuple(marks.shape)}")
+    if marks.dtype is not torch.bool:
+        raise TypeError(f"{name} must hold a bool for each row, got {marks.dtype}")
+    return marks
+
+
+def _as_factors(
+    known: dict[str, Tensor], ids: Tensor | None, shared: Collection[str] | None, circular: Circular
+) -> dict[str, Factor]:
+    periods = as_periods(circular, known)
+    known = known | {name: as_radians(known[name], period) for name, period in periods.items()}
+    if isinstance(shared, str):
+        shared = [shared]
+    if shared is None:
+        shared = [name for name in known if ids is not None and _agreed(known[name], ids)]
+    elif missing := set(shared) - set(known):
+        raise ValueError(f"shared names {sorted(missing)}, but the factors are {list(known)}")
+    return {
+        name: Factor(values, "group" if name in shared else "instance", name in periods)
+        for name, values in known.items()
+    }
 
 
 def _sampled(marked: Tensor, ids: Tensor | None, most: int) -> Tensor:
@@ -157,54 +145,41 @@ def _agreed(factor: Tensor, ids: Tensor) -> bool:
     return bool(paired.any() and 50 * differ[0] <= differ[1])
 
 
-def _group_task(name: str, ids: Tensor, fit: Tensor, test: Tensor) -> _Task:
-    """Ask for the group, among the largest that are tested."""
-    if len(test) and not torch.isin(ids[test], ids[fit]).all():  # split within the unseen groups
-        ranks, sizes = ranks_in_group(ids[test])
-        later = ranks < (sizes + 1) // 3
-        fit, test = test[~later], test[later]
-    names, sizes = ids[test].unique(return_counts=True)
-    chosen = torch.isin(ids, names[sizes.argsort(descending=True, stable=True)[:_MOST_CLASSES]])
-    return _Task(name, "group", ids.where(chosen, UNKNOWN), None, fit, test)
-
-
-def _read(codes: dict[str, Tensor], task: _Task) -> Reading | str:
-    """Run every probe on every code, or say why that cannot be done."""
-    name, home, targets, ids, fit, test = task
-    fit, test = (rows[is_known(targets)[rows]] for rows in (fit, test))
-    numeric, samples = targets.is_floating_point(), len(test)
-    if ids is not None and home == "group" and not torch.isin(ids[test], ids[fit]).any():
-        samples = len(ids[test].unique())  # members of an unseen group all give the same answer
-    if min(len(fit), samples) < _FEWEST_TESTED:
-        return f"it needs {_FEWEST_TESTED} held-out images or groups, and has {samples}"
-    if not all(metrics.varying(targets[rows]).any() for rows in (fit, test)):
-        return "it takes only one value"
-    if not numeric and torch.isin(targets[test], targets[fit]).float().mean() < 0.5:
-        return "most of its test values never occur in the other images"
-    if not numeric and len(targets[fit].unique()) > _MOST_CLASSES:
-        return f"it has more than {_MOST_CLASSES} classes"
-    floor = probes.chance(targets[test])
-    if ids is not None and home == "instance":
-        floor = max(floor, _guess_from_group(targets[test], ids[test]))
-    scores = {
-        code: {
-            kind: probe(*(Labelled(values[rows], targets[rows]) for rows in (fit, test)))
-            for kind, probe in probes.PROBES.items()
-        }
-        for code, values in codes.items()
-    }
-    return Reading(name, home, "R²" if numeric else "accuracy", floor, samples, scores)
-
-
-def _guess_from_group(targets: Tensor, ids: Tensor) -> float:
-    """Score guessing each image from its fellows' values. A group code may tell that much."""
-    numeric = targets.is_floating_point()
-    classes, numbers = targets.unique(return_inverse=True)
-    values = targets if numeric else torch.nn.functional.one_hot(numbers).float()
-    _, ids, sizes = ids.unique(return_inverse=True, return_counts=True)
-    sums = values.new_zeros(len(sizes), values.shape[1]).index_add_(0, ids, values)
-    guess = (sums[ids] - values + values.mean(0)) / sizes[ids, None]
-    return probes.score(targets, guess if numeric else classes[guess.argmax(1)])
+def _probe(
+    found: Evaluation,
+    codes: dict[str, Tensor],
+    ids: Tensor | None,
+    factors: dict[str, Factor],
+    tested: Tensor,
+    group_title: str,
+    progress: bool,
+) -> None:
+    """Add the probes' readings, and MIG and DCI of the factors that could be read."""
+    # Many factors share the time that two would take.
+    fit, test = (
+        _sampled(rows, ids, max(2_000, 2 * most // max(2, len(factors))))
+        for rows, most in [(~tested, MOST_FITTED), (tested, MOST_TESTED)]
+    )
+    tasks = [
+        readings.Task(
+            name, home, features.on_circle(values) if circular else values, ids, fit, test
+        )
+        for name, (values, home, circular) in factors.items()
+    ]
+    if ids is not None:
+        tasks.append(readings.group_task(group_title, ids, fit, test))
+    probed = []
+    for task in tqdm(tasks, "probing", delay=1, disable=not progress):
+        reading = readings.read(codes, task)
+        if isinstance(reading, str):
+            found.notes.append(f"“{task.name}” was not probed: {reading}.")
+        else:
+            found.readings.append(reading)
+            probed += [task.targets] if task.name in factors else []
+    if probed:
+        rows = sample_rows(len(tested), None, max(1_000, 20_000 // max(4, len(probed))))
+        joint, probed = torch.cat(list(codes.values()), dim=1)[rows], [v[rows] for v in probed]
+        found.scores |= {"mig": metrics.mig(joint, probed)} | metrics.dci(joint, probed)
 
 
 def _group_scores(codes: dict[str, Tensor], ids: Tensor, rows: Tensor) -> dict[str, float]:
@@ -216,18 +191,80 @@ def _group_scores(codes: dict[str, Tensor], ids: Tensor, rows: Tensor) -> dict[s
     for name, values in codes.items():
         top, precision = metrics.retrieval(values[rows], ids)
         scores |= {f"retrieval_{name}": top, f"retrieval_map_{name}": precision}
-        if metrics.varying(values[rows]).any():
+        if features.varying(values[rows]).any():
             scores[f"within_group_share_{name}"] = metrics.within_group_share(values[rows], ids)
     sizes = sizes[sizes > 1]
     scores["retrieval_chance"] = ((sizes * (sizes - 1)).sum() / sizes.sum() / (len(ids) - 1)).item()
     return scores
 
 
-def _faults(codes: dict[str, Tensor], of_group: list[Reading]) -> list[str]:
-    constant = [name for name, values in codes.items() if not metrics.varying(values).any()]
-    return [f"The {name} code is constant, so it holds nothing." for name in constant] or [
-        f"The group code tells groups apart no better than luck ({reading.best('group'):.3f})."
-        for reading in of_group
-        if "group" in codes and reading.samples >= 100
-        if reading.best("group") <= reading.chance + reading.margin
-    ]
+def _populations(trained: Tensor, ids: Tensor | None, seen_ids: Tensor) -> dict[str, Tensor]:
+    """Return the rows that are judged apart, by name, with those that decide first.
+
+    A model can leak on new groups what it keeps apart on its own, and pooling would dilute that.
+    """
+    if ids is None:
+        marks = {"held-out images": ~trained}
+    else:
+        seen = torch.isin(ids, torch.cat([ids[trained], seen_ids]))
+        marks = {
+            "unseen groups": ~seen & (ids >= 0),
+            "held-out images of seen groups": seen & ~trained,
+        }
+        if not any(marked.any() for marked in marks.values()):
+            marks = {"held-out images": ~trained}
+    populations = {name: marked.nonzero()[:, 0] for name, marked in marks.items() if marked.any()}
+    if ids is not None and trained.any():
+        populations[_TRAINING] = _sampled(trained, ids, _MOST_TRAINING)
+    return populations
+
+
+def _judge(
+    found: Evaluation,
+    codes: dict[str, Tensor],
+    ids: Tensor | None,
+    factors: dict[str, Factor],
+    populations: dict[str, Tensor],
+    group_title: str,
+) -> None:
+    """Add the leaks in each population, and the verdicts on the first."""
+    found.judged = next((name for name in populations if name != _TRAINING), None)
+    found.leaks = {name: [] for name in populations}
+    fault = _fault(codes, ids, populations.get(found.judged or _TRAINING))
+    for direction, home in DIRECTIONS.items():
+        decided = Verdict("not measured", "No image was held out.", "Evaluate on new images.")
+        elsewhere: list[tuple[str, Leak]] = []
+        for name, rows in populations.items():
+            leaks, untested = find_leaks(home, codes, ids, factors, group_title, rows)
+            found.leaks[name] += leaks
+            if name == found.judged:
+                decided = verdict(home, leaks, untested, name)
+            else:
+                elsewhere += [(name, leak) for leak in leaks if leak.result == "fail"]
+        if elsewhere and decided.result != "fail":
+            name, leak = elsewhere[0]
+            decided = decided._replace(reason=f"{decided.reason} On {name}, {leak.subject} leaks.")
+        share = found.scores.get("within_group_share_group")
+        if home == "instance" and decided.effect is not None and share is not None:
+            scale = (
+                f"For scale, the share of the group code's variance within groups is {share:.3f}."
+            )
+            decided = decided._replace(reason=f"{decided.reason} {scale}")
+        found.verdicts[direction] = empty_code(fault) if fault else decided
+
+
+def _fault(codes: dict[str, Tensor], ids: Tensor | None, rows: Tensor | None) -> str | None:
+    """Say why a code is empty, if one is."""
+    for name, values in codes.items():
+        if len(values) > 1 and not features.varying(values).any():
+            return f"The {name} code is constant, so it holds nothing."
+    if ids is None or rows is None:
+        return None
+    rows = judged_rows(rows, ids)
+    code, ids = codes["group"][rows], ids[rows]
+    if not 1 < len(ids.unique()) < len(ids) or metrics.within_group_share(code, ids) < 0.5:
+        return None  # no search is needed to see that it tells groups apart
+    held = Searcher(code).measure(Target(ids))
+    if held and held.high < TOLERANCE and not held.low:
+        return "The group code tells groups apart no better than luck."
+    return None

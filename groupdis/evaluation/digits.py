@@ -8,11 +8,10 @@ from torch import Tensor
 
 from groupdis import ops
 from groupdis.data import Digits, ImageSet, Jitter, random_colors
-from groupdis.evaluation.codes import Evaluation
 from groupdis.evaluation.models import evaluate, fixed_draws
+from groupdis.evaluation.results import Evaluation
 from groupdis.models import Codes, GroupModel
-from groupdis.models.base import NETWORK
-from groupdis.nn import Encoder
+from groupdis.nn import Encoder, Network
 from groupdis.nn.optimizer import descend
 from groupdis.pictures import psnr
 
@@ -102,18 +101,24 @@ class Reader:
     """A digit classifier that has seen real digits only, and is blind to colour and brightness."""
 
     def __init__(self, train: Digits) -> None:
-        generator, jitter = torch.Generator().manual_seed(0), Jitter(8, 8, (0.9, 1.1), 0.05)
+        generator, count = torch.Generator().manual_seed(0), len(train.images)
+        steps, size = 500 + count // 40, 64
+        epochs = [
+            torch.randperm(count, generator=generator) for _ in range(steps * size // count + 1)
+        ]
+        plan = torch.cat(epochs)[: steps * size].view(steps, size)
+        warps = Jitter(8, 8, (0.9, 1.1), 0.05).draw(plan.shape, train.images.shape[2:], generator)
+        batches = zip(plan, warps, strict=True)
 
         def loss() -> Tensor:
-            rows = torch.randint(len(train.images), (128,), generator=generator)
-            maps = jitter.draw(rows.shape, train.images.shape[2:], generator)
+            rows, maps = next(batches)
             logits = self.network(ops.gather_images(train.images, rows, maps))
-            return F.cross_entropy(logits, train.labels[rows])
+            return F.cross_entropy(logits, train.labels[rows], label_smoothing=0.1)
 
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(0)
-            self.network = Encoder((1, 28, 28), 10, NETWORK)
-        list(descend(self.network, loss, 500 + len(train.images) // 40, 4e-3, 0.05))
+            self.network = Encoder((1, 28, 28), 10, Network((16, 32), (128,), "silu"))
+        list(descend(self.network, loss, steps, 6e-3, 0.05))
 
     @torch.no_grad()
     def __call__(self, images: Tensor) -> Tensor:

@@ -13,14 +13,15 @@ from torch import Tensor
 
 from groupdis import ops
 from groupdis.data.factors import is_known
+from groupdis.evaluation.features import varying, whitened
 from groupdis.evaluation.probes import chance, score
 
 _BINS = 20
 
 
-def varying(codes: Tensor) -> Tensor:
-    """Mark the dimensions that are not constant."""
-    return (codes != codes[:1]).any(0)
+def dimensions_in_use(codes: Tensor) -> int:
+    """Count the directions in which codes vary. Dimensions that repeat each other count once."""
+    return whitened(codes).shape[1]
 
 
 def retrieval(codes: Tensor, groups: Tensor) -> tuple[float, float]:

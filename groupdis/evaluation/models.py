@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from sklearn.decomposition import PCA
 from torch import Tensor
 
 from groupdis.data import ImageSet, as_image_set
@@ -14,7 +13,9 @@ from groupdis.data.factors import joined
 from groupdis.data.feed import reseed
 from groupdis.data.imageset import checksums, fellows, loose_apart
 from groupdis.evaluation import metrics
-from groupdis.evaluation.codes import MOST_FITTED, MOST_RANKED, MOST_TESTED, Evaluation, score_codes
+from groupdis.evaluation.codes import MOST_FITTED, MOST_RANKED, MOST_TESTED, score_codes
+from groupdis.evaluation.pixel_pca import PixelPCA
+from groupdis.evaluation.results import Evaluation
 from groupdis.models import Codes, GroupModel, Model
 from groupdis.pictures import psnr
 from groupdis.training import runs
@@ -32,64 +33,84 @@ def fixed_draws(model: Model) -> Iterator[None]:
 
 
 def evaluate(
-    model: Model | Path | str, images: Any, test: Any = None, progress: bool = True
+    model: Model | Path | str,
+    images: Any,
+    test: Any = None,
+    progress: bool = True,
+    *,
+    run: Path | str | None = None,
 ) -> Evaluation:
     """Score a model or a run on `test`, with probes fitted on `images`.
 
     Both are as `load_images` takes them; use it to give groups and factors to arrays. Without
     `test`, a model's `images` are split as training splits them, and a run's by `unseen_apart`.
+    A model is taken to have been trained on the rest, unless `run` names its folder, which knows.
     Large sets are sampled.
     """
-    run, model = (None, model) if isinstance(model, Model) else (Path(model), runs.load(model))
+    if not isinstance(model, Model):
+        run, model = model, runs.load(model)
     assert isinstance(model, Model)
-    train = as_image_set(images, model.image_shape, progress)
-    if test is None:
-        train, test = train.split() if run is None else unseen_apart(run, train)
-    test = as_image_set(test, model.image_shape, progress)
-    if not len(test):
-        return _unmeasured(model, train)
+    whole = as_image_set(images, model.image_shape, progress)
+    trained_on = whole.rows if run is None else whole.rows[_trained(Path(run), whole)]
+    if test is not None:
+        train, test = whole, as_image_set(test, model.image_shape, progress)
+    elif run is None:
+        train, test = whole.split()
+        trained_on = train.rows
+    else:
+        train, test = unseen_apart(whole, torch.isin(whole.rows, trained_on))
+    seen_groups = set(whole.subset(torch.isin(whole.rows, trained_on)).group_labels or ())
+
     most = _MOST_VALUES // train.stored[0].numel()
-    train = train.sample(min(MOST_FITTED, max(most, 5_000)))
+    train = train.sample(min(MOST_FITTED, max(most, 5_000)) if len(test) else MOST_TESTED)
     test = test.sample(min(MOST_TESTED, max(most // 5, 1_000)))
-    fitted, tested = (model.encode_all(part, progress) for part in (train, test))
+    parts = [train, test] if len(test) else [train]
+    encoded = [model.encode_all(part, progress) for part in parts]
+    trained_in_test = (
+        torch.zeros(len(test), dtype=torch.bool) if run is None else _trained(Path(run), test)
+    )
     found = score_codes(
-        *(torch.cat([fitted[name], tested[name]]) for name in fitted),
-        **_labels(train, test),
+        *(torch.cat([codes[name] for codes in encoded]) for name in model.code_dims),
+        **_labels(*parts),
         test=torch.arange(len(train) + len(test)) >= len(train),
-        shared=test.shared,
-        group_title=test.group_title,
+        shared=parts[-1].shared,
+        circular=_periods(run, train, test),
+        trained=torch.cat([torch.isin(train.rows, trained_on), trained_in_test]),
+        seen_groups=seen_groups - {""},
+        group_title=parts[-1].group_title,
         progress=progress,
     )
-    found.scores = picture_scores(model, test, tested) | found.scores
-    if "retrieval_chance" in found.scores:
-        found.scores |= _pixel_retrieval(train, test)
+    found.tested, found.notes = parts[-1], [_described(train, test), *found.notes]
+    found.scores = picture_scores(model, found.tested, encoded[-1]) | found.scores
+    if not len(test):
+        return found
+    found.pca = PixelPCA(train, sum(model.code_dims.values()))
+    found.scores |= _pca_scores(found.pca, test, "retrieval_chance" in found.scores)
     if isinstance(model, GroupModel):
         with fixed_draws(model):
             drawn = model.sample_prior(len(test))._asdict()
-        for name, codes in tested.items():
+        for name, codes in encoded[-1].items():
             found.scores[f"prior_distance_{name}"] = metrics.prior_distance(
                 codes, drawn[name].cpu()
             )
-    found.notes.insert(0, _described(train, test))
     return found
 
 
-def unseen_apart(run: Path, images: ImageSet) -> tuple[ImageSet, ImageSet]:
-    """Return images to fit probes on, and others, if any, that `run` was not trained on."""
-    seen = torch.isin(checksums(images.stored, images.rows), runs.read_seen(run))
-    if 2 * seen.sum() >= len(images):
-        return images.subset(seen), images.subset(~seen)
-    return images.subset(~seen).split(share=1 / 3)
+def _trained(run: Path, images: ImageSet) -> Tensor:
+    return torch.isin(checksums(images.stored, images.rows), runs.read_seen(run))
 
 
-def _unmeasured(model: Model, images: ImageSet) -> Evaluation:
-    images = images.sample(MOST_TESTED)
-    codes = model.encode_all(images, False)
-    nothing = torch.zeros(len(images), dtype=torch.bool)
-    found = score_codes(*codes.values(), **_labels(images), test=nothing)
-    found.scores = picture_scores(model, images, codes)
-    found.notes.insert(0, "No image could be held out: the model may have been trained on all.")
-    return found
+def unseen_apart(images: ImageSet, trained: Tensor) -> tuple[ImageSet, ImageSet]:
+    """Return images to fit probes on, and others, if any, that are not marked in `trained`."""
+    if 2 * trained.sum() >= len(images):
+        return images.subset(trained), images.subset(~trained)
+    return images.subset(~trained).split(share=1 / 3)
+
+
+def _periods(run: Path | str | None, train: ImageSet, test: ImageSet) -> dict[str, float]:
+    """A factor that was circular in training stays so."""
+    saved = {} if run is None else runs.read_config(Path(run)).get("notes", {}).get("circular", {})
+    return {n: saved[n] for n in saved if n in train.factors} | train.circular | test.circular
 
 
 def _labels(*sets: ImageSet) -> dict[str, Any]:
@@ -128,23 +149,25 @@ def picture_scores(model: Model, test: ImageSet, codes: dict[str, Tensor]) -> di
     return scores
 
 
-def _pixel_retrieval(train: ImageSet, test: ImageSet) -> dict[str, float]:
-    """The baseline for retrieval: 16 principal components of the pixels."""
+def _pca_scores(pca: PixelPCA, test: ImageSet, ranked: bool) -> dict[str, float]:
+    """The baselines: of reconstruction, and with the first 16 components, of retrieval."""
 
-    def flat(images: ImageSet) -> Tensor:
-        size = [min(side, 32) for side in images.shape[1:]]
-        pool = torch.nn.AdaptiveAvgPool2d(tuple(size))
-        return torch.cat([pool(images.images(rows) / 255).flatten(1) for rows in images.slices()])
+    def batches(images: ImageSet) -> Iterator[Tensor]:
+        return (images.images(rows) / 255 for rows in images.slices())
 
-    fitted, test = flat(train.sample(MOST_RANKED)), test.sample(MOST_RANKED)
-    assert test.groups is not None
-    pca = PCA(min(16, *fitted.shape), svd_solver="randomized", random_state=0).fit(fitted.numpy())
-    components = torch.tensor(pca.transform(flat(test).numpy()))
-    top, precision = metrics.retrieval(components, loose_apart(test.groups))
-    return {"retrieval_pixel_pca": top, "retrieval_map_pixel_pca": precision}
+    scores = {"psnr_pca": psnr((pca.reconstruct(batch), batch) for batch in batches(test))}
+    if ranked:
+        test = test.sample(MOST_RANKED)
+        assert test.groups is not None
+        components = torch.cat([pca.encode(batch)[:, :16] for batch in batches(test)])
+        top, precision = metrics.retrieval(components, loose_apart(test.groups))
+        scores |= {"retrieval_pixel_pca": top, "retrieval_map_pixel_pca": precision}
+    return scores
 
 
 def _described(train: ImageSet, test: ImageSet) -> str:
+    if not len(test):
+        return "No image could be held out: the model may have been trained on all."
     text = f"Probes were fitted on {len(train):,} images and scored on {len(test):,} others"
     if (names := test.group_labels) and (others := train.group_labels):
         unseen = not set(names) & set(others)

@@ -10,7 +10,10 @@ from matplotlib.lines import Line2D
 from sklearn.decomposition import PCA
 from torch import Tensor
 
+from groupdis.evaluation.dependence import Sketch
+
 _COLORS = colormaps["tab10"]
+_MOST_COLUMNS, _MOST_POINTS = 30, 1_500
 
 
 def _plane(points: np.ndarray) -> np.ndarray:
@@ -102,4 +105,34 @@ def colored_planes(codes: dict[str, Tensor], values: Tensor) -> Figure:
         x, y = _plane(points.cpu().numpy()).T
         axes.scatter(x, y, c=colors, s=size, linewidths=0)
     figure.subplots_adjust(0.02, 0.02, 0.98, 0.92, 0.05)
+    return figure
+
+
+def leak(sketch: Sketch, across: str, upward: str) -> Figure:
+    """Scatter a score against its target. Without a leak, every part of the plot looks alike."""
+    target, score, groups = (values.numpy() for values in sketch[:3])
+    numeric = sketch.target.is_floating_point()
+    # A pattern that differs by group would be lost among too many groups.
+    kinds, most = (
+        (groups, 6 if sketch.apart else len(groups)) if numeric else (target, _MOST_COLUMNS)
+    )
+    _, numbers, sizes = np.unique(kinds, return_inverse=True, return_counts=True)
+    largest = np.sort(np.argsort(-sizes, kind="stable")[:most])
+    random = np.random.default_rng(0)
+    rows = random.permutation(np.isin(numbers, largest).nonzero()[0])
+    columns, shown = np.searchsorted(largest, numbers[rows]), rows[:_MOST_POINTS]
+
+    figure = Figure(figsize=(4.6, 2.9))
+    axes = figure.add_axes((0.07, 0.16, 0.91, 0.81), yticks=[])
+    axes.set_xlabel(across, fontsize=9)
+    axes.set_ylabel(upward, fontsize=9)
+    axes.tick_params(labelsize=8)
+    places = target[shown]
+    if not numeric:
+        places = columns[: len(shown)] + random.uniform(-0.3, 0.3, len(shown))
+        means, middles = np.bincount(columns, score[rows]) / sizes[largest], np.arange(len(largest))
+        axes.hlines(means, middles - 0.45, middles + 0.45, colors="black", linewidth=1.5, zorder=3)
+        axes.set_xticks([])
+    size = min(20, max(4, 4000 / len(shown)))
+    axes.scatter(places, score[shown], c=_COLORS(columns[: len(shown)] % 10), s=size, linewidths=0)
     return figure

@@ -1,22 +1,27 @@
 """Probes: how well a factor can be read from a code.
 
 Each fits on training codes, standardised by dimension, and scores on test codes. Integer targets
-are classes and give accuracy; float targets (N, K) give R^2, averaged over K.
+are classes and give balanced accuracy, in which every class counts alike, as it does in the fit.
+Float targets (N, K) give R^2, averaged over the columns that vary.
 """
 
 import warnings
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression, Ridge
-from sklearn.metrics import r2_score
-from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor
+from sklearn.neighbors import NearestNeighbors
 from torch import Tensor
 
 from groupdis.nn import MLP, Network
 from groupdis.nn.optimizer import descend
+
+_CHECKS = 20  # of the MLP on its validation codes
+# After this many steps, an MLP that has been worse than a constant at so many checks in a row is
+# learning noise by heart.
+_LEAST_STEPS, _PATIENCE = 300, 4
 
 
 class Labelled(NamedTuple):
@@ -34,41 +39,53 @@ def _standardised(train: Labelled, test: Labelled) -> tuple[Labelled, Labelled]:
     return first, second
 
 
+def _class_weights(classes: Tensor) -> Tensor:
+    """Return for each row a weight of mean 1, by which all classes weigh the same."""
+    _, numbers, counts = classes.unique(return_inverse=True, return_counts=True)
+    return (len(classes) / len(counts) / counts.double())[numbers]
+
+
 def score(targets: Tensor, predicted: Tensor) -> float:
-    """Return R^2 for numbers, and accuracy for classes."""
-    if targets.is_floating_point():
-        return float(r2_score(targets, predicted))
-    return (predicted == targets).double().mean().item()
+    """Return R^2 for numbers, and balanced accuracy for classes."""
+    if not targets.is_floating_point():
+        return (_class_weights(targets) * (predicted == targets)).mean().item()
+    variances = targets.double().var(0, correction=0)
+    unexplained = (predicted.double() - targets).square().mean(0) / variances
+    return (1 - unexplained[variances > 0].mean()).nan_to_num().item()
 
 
 def chance(targets: Tensor) -> float:
     """Return the score of the best constant answer."""
-    if targets.is_floating_point():
-        return 0.0
-    return targets.unique(return_counts=True)[1].max().item() / len(targets)
+    return 0.0 if targets.is_floating_point() else 1 / len(targets.unique())
 
 
-def _fitted_score(probe: Any, train: Labelled, test: Labelled) -> float:
+def linear_probe(train: Labelled, test: Labelled) -> float:
     train, test = _standardised(train, test)
+    regress = train.targets.is_floating_point()
+    probe = Ridge() if regress else LogisticRegression(max_iter=300, class_weight="balanced")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)
         warnings.filterwarnings("ignore", "The number of unique classes")
         probe.fit(train.codes.numpy(), train.targets.numpy())
-    predicted = torch.tensor(probe.predict(test.codes.numpy()))
-    return score(test.targets, predicted.view_as(test.targets))
-
-
-def linear_probe(train: Labelled, test: Labelled) -> float:
-    probe = Ridge() if train.targets.is_floating_point() else LogisticRegression(max_iter=300)
-    return _fitted_score(probe, train, test)
+    return score(
+        test.targets, torch.tensor(probe.predict(test.codes.numpy())).view_as(test.targets)
+    )
 
 
 def neighbour_probe(train: Labelled, test: Labelled) -> float:
     """Up to 25 neighbours vote; fewer where each class has few members."""
-    regress = train.targets.is_floating_point()
-    members = len(train.codes) // (20 if regress else 2 * len(train.targets.unique()))
-    kind = KNeighborsRegressor if regress else KNeighborsClassifier
-    return _fitted_score(kind(min(25, max(1, members)), algorithm="brute"), train, test)
+    (codes, targets), test = _standardised(train, test)
+    regress = targets.is_floating_point()
+    members = len(codes) // (20 if regress else 2 * len(targets.unique()))
+    search = NearestNeighbors(n_neighbors=min(25, max(1, members)), algorithm="brute")
+    found = search.fit(codes.numpy()).kneighbors(test.codes.numpy(), return_distance=False)
+    nearest = torch.from_numpy(found)
+    if regress:
+        return score(test.targets, targets[nearest].mean(1))
+    classes, numbers = targets.unique(return_inverse=True)
+    votes = torch.zeros(len(nearest), len(classes), dtype=torch.float64)
+    votes.scatter_add_(1, numbers[nearest], _class_weights(targets)[nearest])
+    return score(test.targets, classes[votes.argmax(1)])
 
 
 def mlp_probe(train: Labelled, test: Labelled) -> float:
@@ -78,26 +95,37 @@ def mlp_probe(train: Labelled, test: Labelled) -> float:
     if regress:
         spread, mean = torch.std_mean(targets.float(), dim=0, correction=0)
         targets = (targets.float() - mean) / spread.where(spread > 0, 1)
+        outputs, weights = targets.shape[1], None
     else:
-        classes, targets = targets.unique(return_inverse=True)
-    criterion = F.mse_loss if regress else F.cross_entropy
+        classes, targets, counts = targets.unique(return_inverse=True, return_counts=True)
+        outputs, weights = len(classes), 1 / counts
 
-    def predict(rows: Tensor) -> Tensor:
-        return network(rows).float() if regress else network(rows).argmax(1)
+    def error(out: Tensor, rows: Tensor) -> Tensor:
+        if regress:
+            return F.mse_loss(out.float(), targets[rows])
+        return F.cross_entropy(out.float(), targets[rows], weights)
+
+    def answers(out: Tensor) -> Tensor:
+        return out.float() if regress else out.argmax(1)
 
     def loss() -> Tensor:
-        rows = fitted[torch.randint(len(fitted), (min(256, len(fitted)),))]
-        return criterion(network(codes[rows]).float(), targets[rows])
+        rows = next(batches)
+        return error(network(codes[rows]), rows)
 
     with torch.random.fork_rng([]), torch.no_grad():
         torch.default_generator.manual_seed(0)
         held_out, fitted = torch.randperm(len(codes)).tensor_split([max(2, len(codes) // 10)])
-        outputs = targets.shape[1] if regress else len(classes)
         network = MLP(codes.shape[1], outputs, Network(hidden=(256, 256)))
-        steps, best = min(3000, 300 + len(codes) // 10), -torch.inf
-        for _ in descend(network, loss, steps, 3e-3, 0.01, every=steps // 20):
-            if (found := score(targets[held_out], predict(codes[held_out]))) >= best:
-                best, predicted = found, predict(test.codes)
+        steps, best, misses = min(3000, 300 + len(codes) // 10), -torch.inf, 0
+        batches = iter(fitted[torch.randint(len(fitted), (steps, min(256, len(fitted))))])
+        constant = error(torch.zeros(len(held_out), outputs), held_out)
+        for step in descend(network, loss, steps, 3e-3, 0.01, every=steps // _CHECKS):
+            out = network(codes[held_out])
+            if (found := score(targets[held_out], answers(out))) >= best:
+                best, predicted = found, answers(network(test.codes))
+            misses = misses + 1 if error(out, held_out) > constant else 0
+            if misses >= _PATIENCE and step >= _LEAST_STEPS:
+                break
     return score(test.targets, predicted * spread + mean if regress else classes[predicted])
 
 

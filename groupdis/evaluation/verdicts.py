@@ -1,84 +1,105 @@
-"""From the probes' readings to a plain verdict on the leak in each direction."""
+"""From the measured leaks to a verdict in plain words, for each direction."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-TOLERANCE = 0.05  # of what the right code gives away beyond chance
-OTHER = {"instance": "group", "group": "instance"}
+from groupdis.evaluation.dependence import TOLERANCE
+from groupdis.evaluation.leaks import MOST_JUDGED, OTHER, WHAT_VARIES, Leak
 
-
-class Reading(NamedTuple):
-    """What the probes read of one factor from each code."""
-
-    factor: str
-    home: str  # the code that should hold it
-    measure: str  # "accuracy" or "R²"
-    chance: float
-    samples: int  # independent test cases
-    scores: dict[str, dict[str, float]]  # by code, then by probe
-
-    def best(self, code: str) -> float:
-        return max(self.scores[code].values())
-
-    @property
-    def margin(self) -> float:
-        """How far above chance luck can lift a probe: about three standard errors."""
-        if self.measure == "accuracy":
-            return (3 * (self.chance * (1 - self.chance) * self.samples) ** 0.5 + 1) / self.samples
-        return 10 / self.samples
-
-    @property
-    def limit(self) -> float:
-        """The score from the wrong code above which it leaks."""
-        return self.chance + max(TOLERANCE * (self.best(self.home) - self.chance), self.margin)
-
-    @property
-    def telling(self) -> bool:
-        """Whether a leak of a third of what the right code gives away would have shown."""
-        return 3 * self.margin < self.best(self.home) - self.chance
+DIRECTIONS = {"group_in_instance": "group", "instance_in_group": "instance"}  # to the home code
+QUESTIONS = {
+    "group_in_instance": "Is the group kept out of the instance code?",
+    "instance_in_group": "Is the single image kept out of the group code?",
+}
+_REMEDIES = {
+    "group": "Train on more groups, for more steps (--steps), or with a smaller instance code "
+    "(--instance-dims). If the groups differ in their poses or settings, even those out: a code "
+    "that holds them tells the group.",
+    "instance": "Train on more groups, with images that differ more within each, for more steps "
+    "(--steps), or with a smaller group code (--group-dims). Until then, average the group codes "
+    "of several images of a group.",
+}
+_GIVE_A_FACTOR = (
+    "Give a factor that varies within groups, such as a further CSV column. That also tests for "
+    "what the instance code has missed."
+)
+_NEEDS = {
+    "group": "at least two groups of several images, or a known factor that a group's members share",
+    "instance": "groups of several images, or a known factor that varies within groups",
+}
 
 
 class Verdict(NamedTuple):
     result: str  # "pass", "fail" or "not measured"
     reason: str
+    advice: str = ""  # what to try next
+    # Of the strongest leak, if any was measured:
+    effect: float | None = None
+    interval: tuple[float, float] | None = None
+
+
+def strongest(leaks: Sequence[Leak]) -> Leak:
+    """Return the leak that decides the verdict."""
+    return max(leaks, key=lambda x: (x.result == "fail", x.result != "pass", x.found.effect))
 
 
 def verdict(
-    home: str, readings: Sequence[Reading], skipped: Sequence[str], faults: Sequence[str]
+    home: str, leaks: Sequence[Leak], untested: Sequence[str] = (), on: str = "all images"
 ) -> Verdict:
     """Say whether what belongs in the code `home` is kept out of the other one.
 
-    `skipped` names factors of that code that could not be probed. `faults` are reasons why a code
-    is empty. An empty code leaks nothing, which proves nothing.
+    `on` names the images that `leaks` were measured on, and `untested` the factors that were not.
     """
-    if faults:
-        return Verdict("fail", " ".join(faults))
-    other, tested = OTHER[home], [reading for reading in readings if reading.home == home]
-
-    def told(readings: Sequence[Reading]) -> str:
-        return "; ".join(
-            f"“{r.factor}” at {r.measure} {r.best(other):.3f} (chance {r.chance:.3f}, limit "
-            f"{r.limit:.3f}, {home} code {r.best(home):.3f})"
-            for r in readings
+    names = ", ".join(f"“{name}”" for name in untested)
+    rest = f" Nothing can be said of {names}, which did not vary." if untested else ""
+    if not leaks:
+        return Verdict(
+            "not measured",
+            f"On {on}, there was nothing to test.{rest}",
+            f"This needs {_NEEDS[home]}.",
         )
+    worst, code = strongest(leaks), f"the {OTHER[home]} code"
+    found = worst.found
+    size = (
+        f"Where {code} depends most on {worst.subject}, that explains {found.effect:.1%} of its "
+        f"variance (interval {found.low:.1%} to {found.high:.1%}, from {found.images:,} images). "
+        f"The tolerance is {TOLERANCE:.0%}."
+    )
+    if worst.result == "fail":
+        failed = ", ".join(leak.subject for leak in leaks if leak.result == "fail")
+        reason = f"{code} leaks {failed}. {size} The leak shows {found.form}."
+        advice = _REMEDIES[home]
+    elif worst.result == "not measured":
+        detail = size if found.form else f"Only {found.images:,} images could be used."
+        reason = f"the data is too little to tell whether {code} leaks {worst.subject}. {detail}"
+        unsettled = [leak.found for leak in leaks if leak.result != "pass"]
+        advice = _more_data(max(max(x.needed, 1.5 * x.images) for x in unsettled))
+    else:
+        tested = ", ".join(leak.subject for leak in leaks)
+        reason = f"{code} keeps out {tested}. {size}"
+        if not all(leak.found.each_group for leak in leaks):
+            reason += " The groups are too small to rule out a leak in a spread, or one that differs by group."
+        advice = _GIVE_A_FACTOR if worst.factor == WHAT_VARIES else ""
+    return Verdict(
+        worst.result, f"On {on}, {reason}{rest}", advice, found.effect, (found.low, found.high)
+    )
 
-    if leaks := [reading for reading in tested if reading.best(other) > reading.limit]:
-        return Verdict("fail", f"The {other} code leaks {told(leaks)}.")
-    unclear = [reading for reading in tested if not reading.telling]
-    if doubts := [r for r in unclear if r.best(other) > r.chance + r.margin / 2]:
-        reason = f"It may leak, but too few images were tested to tell: {told(doubts)}."
-        return Verdict("not measured", reason)
-    untested = ", ".join(f"“{name}”" for name in [*(r.factor for r in unclear), *skipped])
-    if kept := [reading for reading in tested if reading.telling]:
-        rest = f" Nothing can be said of {untested}." if untested else ""
-        return Verdict("pass", f"No leak was found. The {other} code gives {told(kept)}.{rest}")
-    if tested:
-        reason = f"On this few images, even the {home} code is too near chance: {told(tested)}."
-        return Verdict("not measured", reason)
-    if skipped:
-        return Verdict("not measured", f"{untested} could not be probed; the notes say why.")
-    needed = {
-        "instance": "a known factor that varies within groups, such as a further CSV column",
-        "group": "group ids, or a known factor that a group's members share",
-    }
-    return Verdict("not measured", f"This needs {needed[home]}.")
+
+def empty_code(fault: str) -> Verdict:
+    """An empty code leaks nothing, which proves nothing."""
+    advice = "Train for more steps (--steps), and check that each group's images have something in common."
+    return Verdict("fail", fault, advice)
+
+
+def _more_data(needed: float) -> str:
+    if needed > MOST_JUDGED:
+        return (
+            f"It would take more than the {MOST_JUDGED:,} images that are judged at most. Use larger "
+            "groups or smaller codes, or treat the effect as a leak of about the tolerance."
+        )
+    step = 10 ** (int(math.log10(needed)) - 1)
+    return (
+        f"About {math.ceil(needed / step) * step:,} held-out images, in groups of these sizes, "
+        "would settle it. Give them to `groupdis evaluate`."
+    )

@@ -1,5 +1,6 @@
 """The run folder: JSON and safetensors only, so opening one executes nothing from it."""
 
+import itertools
 import json
 import warnings
 import zlib
@@ -17,6 +18,7 @@ from groupdis.training.settings import FREE_ON_RESUME, resolve_device
 FORMAT = 1
 CONFIG, METRICS, REPORT = "config.json", "metrics.json", "report.html"
 WEIGHTS, STATE, SEEN = "model.safetensors", "state.safetensors", "seen.safetensors"
+_LATER = "evaluation-"  # and a number: the folders of further reports
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -27,8 +29,30 @@ def read_metrics(run: Path) -> dict:
     """They can all be made again, so a missing or damaged file counts as empty."""
     try:
         return dict(json.loads((run / METRICS).read_bytes()))
-    except (FileNotFoundError, ValueError, TypeError):
+    except (FileNotFoundError, NotADirectoryError, ValueError, TypeError):
         return {}
+
+
+def new_report_folder(run: Path) -> Path:
+    """Return `run` if it has no report, and otherwise a free folder inside it."""
+    folders = (run / f"{_LATER}{i}" if i else run for i in itertools.count())
+    return next(folder for folder in folders if not (folder / REPORT).exists())
+
+
+def warn_of_failed_verdicts(run: Path | str) -> None:
+    """Warn of each direction that any evaluation in the run's folder failed for these weights."""
+    run, failed = Path(run), {}
+    losses = read_metrics(run).get("losses")
+    for folder in [run, *sorted(run.glob(f"{_LATER}*/"))]:
+        metrics = read_metrics(folder)
+        verdicts = metrics.get("verdicts")
+        # A resumed run has more losses than the evaluations that came before.
+        if isinstance(verdicts, dict) and metrics.get("losses") == losses:
+            for direction, found in verdicts.items():
+                if isinstance(found, dict) and found.get("result") == "fail":
+                    failed[direction] = f"{found.get('reason', '')} See {folder / REPORT}"
+    for reason in failed.values():
+        warnings.warn(f"{run} failed its evaluation. {reason}", stacklevel=3)
 
 
 def write_losses(run: Path, losses: dict[str, list[float]]) -> None:

@@ -1,0 +1,219 @@
+"""How much a code depends on a target: the squared maximal correlation, with an interval.
+
+That is the share of the variance of a function of the code that the target explains, for the worst
+function. It is 0 only under independence. Several searches each look among some of the functions,
+and the strongest finding is the effect. docs/evaluation.md explains the choices.
+"""
+
+from statistics import NormalDist
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from groupdis.evaluation import features
+from groupdis.evaluation.folds import FOLDS, Folds, numbered
+from groupdis.evaluation.searches import FEWEST_ROWS, Code, Finding, Target, search
+from groupdis.evaluation.shares import Share
+
+# The least that 2,000 images in groups of two can rule out: three standard errors of the
+# correlation within 1,000 pairs. Nothing about any model goes into it.
+TOLERANCE = 0.1
+CLEAR_LEAK = 3 * TOLERANCE  # a pass needs data on which a leak of this size would not have passed
+CONFIDENCE = 0.95  # of each end of the interval
+
+_FALSE_ALARMS = 0.05  # how often luck may make any of the further searches count
+_MARGIN = 3  # standard deviations of bad luck, in spite of which a clear leak must show
+_FEW_CLASSES = 32  # that get an indicator each; more are told apart as cells
+
+
+class Sketch(NamedTuple):
+    """What to draw of a finding: a held-out score of each image, against the target."""
+
+    target: Tensor
+    score: Tensor
+    groups: Tensor
+    apart: bool  # the pattern differs by group
+
+
+class Dependence(NamedTuple):
+    effect: float
+    low: float
+    high: float
+    images: int
+    needed: float  # about how many images would put the interval on one side of the tolerance
+    form: str = ""  # where the effect was found
+    each_group: bool = True  # whether a clear leak that differs in each group would have been found
+    sketch: Sketch | None = None
+
+
+class Searcher:
+    """Measures how one code (N, D) depends on targets; within `groups`, if they are given."""
+
+    def __init__(self, code: Tensor, groups: Tensor | None = None) -> None:
+        self.code, self.groups = code, groups
+        self._last: tuple[Tensor, Code] | None = None  # most targets are known for the same rows
+
+    def measure(self, target: Target, known: Tensor | None = None) -> Dependence | None:
+        """Use the rows marked in `known`. Return None if the target does not vary among them."""
+        rows = torch.arange(len(self.code)) if known is None else known.nonzero()[:, 0]
+        classes = not target.values.is_floating_point()
+        groups = (
+            torch.zeros(len(self.code), dtype=torch.long) if self.groups is None else self.groups
+        )
+        rows = _accompanied(rows, groups)
+        if classes and self.groups is None:
+            rows = _accompanied(rows, target.values)
+        if not len(rows) or not _varies(target.values[rows], groups[rows]):
+            return None
+        as_cells = (
+            classes and self.groups is None and len(target.values[rows].unique()) > _FEW_CLASSES
+        )
+        if as_cells:
+            code = Code(self.code[rows], Folds(target.values[rows], within=False))
+        elif self._last is not None and torch.equal(self._last[0], rows):
+            code = self._last[1]
+        else:
+            code = Code(self.code[rows], Folds(groups[rows], within=True))
+            self._last = rows, code
+        return _measured(code, target._replace(values=target.values[rows][code.folds.order]))
+
+
+def _accompanied(rows: Tensor, labels: Tensor) -> Tensor:
+    """Leave out rows that have a label to themselves."""
+    numbers = numbered(labels[rows])
+    return rows[numbers.bincount()[numbers] > 1]
+
+
+def _varies(values: Tensor, groups: Tensor) -> bool:
+    order = groups.argsort()
+    values, groups = values[order].reshape(len(order), -1), groups[order]
+    return bool(((values[1:] != values[:-1]).any(1) & (groups[1:] == groups[:-1])).any())
+
+
+def _measured(code: Code, target: Target) -> Dependence:
+    images, rows, dimensions = (
+        len(target.values),
+        int(code.folds.compared.sum()),
+        code.white.shape[1],
+    )
+    if not dimensions and rows >= FEWEST_ROWS:  # it does not vary, so it depends on nothing
+        return Dependence(0.0, 0.0, 0.0, images, images)
+    gain = _balancing_gain(target.values)
+    tolerance, clear = _odds_times(1 / gain, TOLERANCE), _odds_times(1 / gain, CLEAR_LEAK)
+    findings = list(search(code, target)) if rows >= FEWEST_ROWS else []
+    # With too few rows for a null, take that of one function in each fold.
+    first = findings[0].share if findings else Share(0.0, (2 * FOLDS) ** 0.5 / rows, rows)
+    power = _Power(first, dimensions, tolerance)
+    growth = power.growth_to_find(clear)
+    if not findings:
+        return Dependence(0.0, 0.0, 1.0, images, images * growth)
+
+    best, low, high = _strongest(findings, tolerance)
+    value = min(max(best.share.value, low), high)
+    # An interval narrows with the root of the number of images.
+    needed = ((value - (low if value > tolerance else high)) / (value - tolerance or 1e-6)) ** 2
+    if growth > 1:
+        high = max(high, power.least_found(clear))
+        needed = needed if value > tolerance else max(needed, growth)
+    apart = [finding.share for finding in findings if finding.apart]
+    return Dependence(
+        _odds_times(gain, value),
+        _odds_times(gain, low),
+        _odds_times(gain, high),
+        images,
+        images * needed,
+        best.form + ", differently in each group" * best.apart,
+        not code.grouped or (bool(apart) and _stands_out(clear, apart[0])),
+        _sketch(code, target, best),
+    )
+
+
+def _strongest(findings: list[Finding], tolerance: float) -> tuple[Finding, float, float]:
+    """Return the finding that decides, and the interval, which allows for how many were tried.
+
+    The first search always counts. Each of the others does once it has found more than luck would.
+    """
+
+    def each(rate: float, finding: Finding) -> float:
+        return rate / len(findings) / finding.tries
+
+    counted = findings[:1] + [
+        f
+        for f in findings[1:]
+        if f.share.value > -NormalDist().inv_cdf(each(_FALSE_ALARMS, f)) * f.share.noise > 0
+    ]
+    lows = [f.share.bound(each(1 - CONFIDENCE, f)) for f in counted]
+    highs = [f.share.bound(CONFIDENCE) for f in counted]
+    deciding = lows if max(lows) > tolerance else highs
+    return counted[deciding.index(max(deciding))], max(lows), max(highs)
+
+
+def _balancing_gain(values: Tensor) -> float:
+    """How much the variance between classes would grow if all were equally common.
+
+    It is the correction of an unbalanced analysis of variance: 1 / 4p(1 - p) for two classes.
+    """
+    if values.is_floating_point():
+        return 1.0
+    shares = values.unique(return_counts=True)[1] / len(values)
+    return (1 - 1 / len(shares)) / (1 - shares.square().sum().item())
+
+
+def _odds_times(factor: float, share: float) -> float:
+    """Return the share once its explained variance is multiplied by `factor`."""
+    return factor * share / (1 + (factor - 1) * share)
+
+
+def _stands_out(leak: float, noisy: Share) -> bool:
+    """Say whether a search with this much noise could be relied on to count such a leak."""
+    return leak - _MARGIN * noisy.deviation(leak) > _MARGIN * noisy.noise
+
+
+class _Power(NamedTuple):
+    """What the search for the worst direction can be relied on to find."""
+
+    share: Share
+    dimensions: int
+    tolerance: float
+
+    def finds(self, leak: float) -> bool:
+        """Say whether a leak in an arbitrary direction would be kept from passing.
+
+        The search finds that direction only in part. The squared cosine between the two is that of
+        the top singular vector of a spiked random matrix, with the noise of the permutations.
+        """
+        fitted = 1 - 1 / FOLDS
+        drowned = self.dimensions * self.share.noise**2 / (2 * fitted * leak**2)
+        blurred = self.dimensions * (1 - leak) / (fitted * self.share.rows * leak)
+        found = leak * max(0.0, 1 - drowned) / (1 + blurred)
+        unlucky = self.share._replace(value=found - _MARGIN * self.share.deviation(found))
+        return _stands_out(leak, self.share) and unlucky.bound(CONFIDENCE) > self.tolerance
+
+    def growth_to_find(self, leak: float) -> float:
+        """Return by what factor the data must grow, in groups of the same sizes, to find `leak`."""
+        growth, grown = 1.0, self
+        while not grown.finds(leak) and growth < 1e6:
+            growth *= 1.1
+            grown = self._replace(
+                share=Share(0.0, self.share.noise / growth**0.5, self.share.rows * growth)
+            )
+        return growth
+
+    def least_found(self, leak: float) -> float:
+        """Return the least leak, from `leak` up, that would be found."""
+        while leak < 1 and not self.finds(leak):
+            leak = min(1.0, 1.05 * leak)
+        return leak
+
+
+def _sketch(code: Code, target: Target, finding: Finding) -> Sketch:
+    values, score = target.values, finding.score
+    if values.is_floating_point() and values.shape[1] > 1:  # show the column that matters most
+        functions = features.waves(code.centre(values), 2)
+        ties = torch.einsum("n,nck->ck", code.centre(score.nan_to_num()[:, None])[:, 0], functions)
+        values = values[:, ties.square().sum(1).argmax()]
+    shown = score.isfinite()
+    score = code.centre(score.where(shown, score.nanmean())[:, None])[:, 0]
+    values = values.rad2deg() if target.circular else values
+    return Sketch(values.reshape(-1)[shown], score[shown], code.folds.groups[shown], finding.apart)

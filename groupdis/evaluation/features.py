@@ -1,0 +1,116 @@
+"""The functions of a code, and of a factor, among which `dependence` looks for a leak.
+
+A family is a tensor (rows, blocks, functions). A search picks one block, and mixes its functions.
+"""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+Centre = Callable[[Tensor], Tensor]  # takes from each row the mean of its group
+
+_WAVES = 6  # functions of one number: enough for a curve that turns five times
+_SPECIAL_AXES, _LANDMARKS = 8, 192
+_FARTHEST = 6  # standard deviations, beyond which an outlier counts no more
+_NEGLIGIBLE = 1e-8  # a share of the variance that float32 rounding can account for
+
+
+def varying(values: Tensor) -> Tensor:
+    """Mark the columns that are not constant."""
+    return (values != values[:1]).any(0)
+
+
+def standardised(values: Tensor) -> Tensor:
+    """Give each column mean 0 and variance 1, in float64. Constant ones are left out."""
+    values = values[:, varying(values)].double()
+    values = values - values.mean(0)
+    return values / values.square().mean(0).sqrt()
+
+
+def whitening(rows: Tensor, least: float = _NEGLIGIBLE) -> Tensor:
+    """Return the map to uncorrelated unit columns, widest first, of rows whose mean is 0.
+
+    Directions with a variance under `least` are left out.
+    """
+    variances, axes = torch.linalg.eigh((rows.T @ rows).double() / len(rows))
+    return (axes / variances.abs().sqrt())[:, variances > least].flip(1).to(rows.dtype)
+
+
+def whitened(values: Tensor) -> Tensor:
+    """Return the directions in which `values` vary, as uncorrelated unit columns."""
+    values = standardised(values)
+    return (values @ whitening(values)).float()
+
+
+def waves(values: Tensor, count: int = _WAVES) -> Tensor:
+    """Return (rows, columns, count) cosines of each column's ranks, which no outlier can sway.
+
+    The first follows the value, the second its distance from the median, and so on.
+    """
+    columns = values.T.float().contiguous()
+    ordered, order = columns.sort(1)
+    positions = torch.arange(len(values), dtype=torch.int32).expand_as(order)
+    rises = ordered.diff(dim=1, prepend=ordered[:, :1]) > 0
+    # Equal values share a rank.
+    ranks = torch.empty_like(positions).scatter_(1, order, (positions * rises).cummax(1).values)
+    angles = (ranks.T.contiguous() + 0.5) * (math.pi / len(values))
+    return (angles[..., None] * torch.arange(1, count + 1)).cos_()
+
+
+def curves(code: Tensor, white: Tensor, centre: Centre | None) -> Tensor:
+    """The family of curves along one axis, which holds leaks in a spread or in a fold.
+
+    The axes are the code's own, as they are and within groups; the distance from the centre; the
+    principal axes; and the least Gaussian ones (Cardoso's FOBI), as such a leak leaves its axis.
+    """
+    radii = white.square().sum(1, keepdim=True)
+    unusual = white @ torch.linalg.eigh((white * radii).T @ white).eigenvectors
+    ends = torch.arange(white.shape[1])
+    ends = torch.minimum(ends, ends.flip(0)) < _SPECIAL_AXES
+    axes = [code, radii, white[:, ends], unusual[:, ends], *([centre(code)] if centre else [])]
+    along = standardised(torch.cat(axes, dim=1)).float()
+    # Ranks cannot tell how far out a rare class lies.
+    return torch.cat([waves(along), along.abs().clamp_(max=_FARTHEST)[..., None]], dim=2)
+
+
+def bumps(points: Tensor) -> Tensor:
+    """The family of Gaussian kernels about some of the rows, for leaks in several axes at once."""
+    count = min(_LANDMARKS, max(2, len(points) // 10))
+    landmarks = points[torch.linspace(0, len(points) - 1, count).long()]
+    distances = torch.cdist(points, landmarks).square_()
+    return (distances / -distances.mean()).exp_()
+
+
+def of_numbers(values: Tensor, centre: Centre | None) -> tuple[Tensor, int]:
+    """Return functions of the columns of a factor, and how many of them are the simplest ones.
+
+    Those come first. The more columns there are, the fewer functions each can have.
+    """
+    values = standardised(values)
+    within = values if centre is None else standardised(centre(values))
+    simplest = [within.clamp(-_FARTHEST, _FARTHEST).float(), waves(within, 2)[..., 1]]
+    count = min(_WAVES, 64 // values.shape[1])
+    if count < 2:
+        return simplest[0], simplest[0].shape[1]
+    rest = [waves(part, count).flatten(1) for part in [values, within][: 2 if centre else 1]]
+    return torch.cat(simplest + rest, dim=1), 2 * within.shape[1]
+
+
+def on_circle(radians: Tensor) -> Tensor:
+    """Return the cosine and sine of each column, rounded so that a constant one is constant."""
+    return torch.cat([radians.cos(), radians.sin()], dim=1).round(decimals=5).float()
+
+
+def of_angles(radians: Tensor) -> tuple[Tensor, int]:
+    """Return the first harmonics of each column, and how many of them are the fundamental."""
+    harmonics = [on_circle(k * radians.double()) for k in range(1, _WAVES)]
+    return torch.cat(harmonics, dim=1), 2 * radians.shape[1]
+
+
+def of_classes(classes: Tensor, most: int = 100) -> tuple[Tensor, int]:
+    """Return an indicator of each of the commonest classes, and how many of them count as simple."""
+    names, counts = classes.unique(return_counts=True)
+    names = names[counts.argsort(descending=True, stable=True)[: 1 if len(names) == 2 else most]]
+    return (classes[:, None] == names).float(), min(len(names), 12)

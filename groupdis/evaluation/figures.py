@@ -1,0 +1,137 @@
+"""The pictures of a report: of the strongest leaks, and of what a model makes of images."""
+
+import base64
+import io
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from matplotlib.figure import Figure
+from PIL import Image
+from torch import Tensor
+
+from groupdis import pictures
+from groupdis.data import ImageSet
+from groupdis.data.factors import is_known
+from groupdis.data.imageset import ranks_in_group
+from groupdis.evaluation import context, plots
+from groupdis.evaluation.leaks import OTHER
+from groupdis.evaluation.pixel_pca import PixelPCA
+from groupdis.evaluation.results import Evaluation
+from groupdis.evaluation.verdicts import DIRECTIONS, strongest
+from groupdis.models import ContextVAE, GroupModel, Model
+
+
+@dataclass
+class Picture:
+    name: str
+    title: str
+    caption: str
+    image: Image.Image | Figure
+
+    @cached_property
+    def png(self) -> bytes:
+        content = io.BytesIO()
+        if isinstance(self.image, Figure):
+            self.image.savefig(content, format="png", dpi=90)
+        else:
+            self.image.save(content, "png")
+        return content.getvalue()
+
+    @property
+    def address(self) -> str:
+        return "data:image/png;base64," + base64.b64encode(self.png).decode()
+
+
+def of_leaks(evaluation: Evaluation) -> dict[str, Picture]:
+    """Return a picture of the strongest leak in each direction that was measured."""
+    shown = {}
+    for direction, home in DIRECTIONS.items():
+        leaks = [x for x in evaluation.leaks.get(evaluation.judged or "", []) if x.home == home]
+        if not leaks or (sketch := (leak := strongest(leaks)).found.sketch) is None:
+            continue
+        if sketch.target.is_floating_point():
+            across, colours = "the factor", ", coloured by group" * bool(sketch.groups.any())
+            reading = f"against {leak.subject}{colours}. Without a leak the cloud is level"
+        else:
+            across = "a column for each class"
+            reading = (
+                f"by {leak.subject}, with a bar at each mean. Without a leak the columns are alike"
+            )
+        caption = f"The most telling score that was found in the {OTHER[home]} code, {reading}."
+        figure = plots.leak(sketch, across, f"score from the {OTHER[home]} code")
+        shown[direction] = Picture(f"leak_{direction}", "The strongest leak", caption, figure)
+    return shown
+
+
+def _unlike(images: ImageSet, labels: Tensor | None, count: int, skip: int = 0) -> Tensor:
+    """Return up to `count` images in [0, 1], with as many different labels as there are."""
+    if labels is None:
+        labels = torch.zeros(len(images), dtype=torch.long)
+        skip *= count
+    ranks, sizes = ranks_in_group(labels)
+    by_label = labels.argsort(stable=True)
+    return (
+        images.images(by_label[((ranks - skip) % sizes)[by_label].argsort(stable=True)[:count]])
+        / 255
+    )
+
+
+def of_model(model: Model, images: ImageSet, pca: PixelPCA | None) -> list[Picture]:
+    images = images.sample(2_000)
+    classes = [values for values in images.factors.values() if not values.is_floating_point()]
+    top = _unlike(images, classes[0] if classes else images.groups, 10)
+    left = _unlike(images, images.groups, 8 if images.groups is None else 10, skip=2)
+    own = model.encode(top)
+    drawn = model.sample_prior(len(top))
+    rows = [
+        top,
+        *(model.decode(*z) if isinstance(z, tuple) else model.decode(z) for z in (own, drawn)),
+    ]
+    titles = ["images", "the model's reconstructions", "images decoded from the prior"]
+    if pca is not None:
+        rows.insert(2, pca.reconstruct(top))
+        titles.insert(2, f"PCA's reconstructions from {len(pca.axes)} components")
+    caption = f"From the top: {'; '.join(titles)}."
+    shown = [
+        Picture("reconstructions", "Reconstructions and samples", caption, pictures.grid(rows))
+    ]
+    if isinstance(model, GroupModel):
+        caption = "The instance code of the top row with the group code of the left column."
+        shown.append(Picture("swap_grid", "Swaps", caption, pictures.swap_grid(model, top, left)))
+        first, second = pictures.prior_grids(model, top, left)
+        caption = "Each row should keep the group of its left image."
+        shown.append(Picture("prior_instances", "Instance codes from the prior", caption, first))
+        caption = "Each column should keep what is particular to its top image."
+        shown.append(Picture("prior_groups", "Group codes from the prior", caption, second))
+        caption = "From one image to another: across by instance code, and down by group code."
+        between = pictures.interpolation(model, top[:1], left[-1:])
+        shown.append(Picture("interpolation", "Interpolation", caption, between))
+    else:
+        caption = "From one image to another, along the line between their codes."
+        shares = torch.linspace(0, 1, 10)[:, None].to(own)
+        between = pictures.grid(
+            [model.decode(a.lerp(b, shares)) for a, b in zip(own[:3], own.flip(0), strict=False)]
+        )
+        shown.append(Picture("interpolation", "Interpolation", caption, between))
+    if isinstance(model, ContextVAE) and all(map(callable, model.actions)):
+        caption = "Each true action on an image, above its decoded transition."
+        moves = context.transition_grid(model, top[:4])
+        shown.append(Picture("transitions", "Transitions", caption, moves))
+    return shown + _embeddings(model, images)
+
+
+def _embeddings(model: Model, images: ImageSet) -> list[Picture]:
+    codes = model.encode_all(images, progress=False)
+    colorings = {} if images.groups is None else {images.group_title: images.groups}
+    colorings |= {name: v for name, v in images.factors.items() if is_known(v).sum() > 2}
+    shown: list[Picture] = []
+    for name, values in list(colorings.items())[:3] or [("", torch.zeros(len(images)).long())]:
+        known = is_known(values)
+        planes = {f"{code} code": points[known] for code, points in codes.items()}
+        caption = "The first two principal components" + (
+            f", coloured by “{name}”." if name else "."
+        )
+        figure = plots.colored_planes(planes, values[known])
+        shown.append(Picture(f"embedding_{len(shown) + 1}", "Embedding", caption, figure))
+    return shown

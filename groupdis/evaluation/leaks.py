@@ -1,0 +1,106 @@
+"""Which dependences make a leak in each direction, and on which images they are measured."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from groupdis.data.factors import is_known
+from groupdis.data.imageset import sample_rows
+from groupdis.evaluation.dependence import TOLERANCE, Dependence, Searcher
+from groupdis.evaluation.searches import FEWEST_ROWS, Target
+
+OTHER = {"instance": "group", "group": "instance"}
+MOST_JUDGED = 10_000
+WHAT_VARIES = "what varies within groups"  # the instance code, which stands in for unknown factors
+_MOST_RARE_CLASSES = 3
+
+
+class Factor(NamedTuple):
+    values: Tensor
+    home: str  # the code that should hold it
+    circular: bool = False  # the values are radians
+
+
+class Leak(NamedTuple):
+    """How much the code that should not hold `factor` depends on it."""
+
+    factor: str
+    home: str
+    found: Dependence
+
+    @property
+    def result(self) -> str:
+        if self.found.low > TOLERANCE:
+            return "fail"
+        return "pass" if self.found.high < TOLERANCE else "not measured"
+
+    @property
+    def subject(self) -> str:
+        return self.factor if self.factor == WHAT_VARIES else f"“{self.factor}”"
+
+    def as_json(self) -> dict[str, Any]:
+        figures = {n: getattr(self.found, n) for n in ("effect", "low", "high", "images", "form")}
+        return {"factor": self.factor, "code": OTHER[self.home], "result": self.result} | figures
+
+
+def find_leaks(
+    home: str,
+    codes: Mapping[str, Tensor],
+    ids: Tensor | None,
+    factors: Mapping[str, Factor],
+    group_title: str,
+    rows: Tensor | None = None,
+) -> tuple[list[Leak], list[str]]:
+    """Measure what the other code holds of all that belongs in the code `home`, on `rows`.
+
+    Also return the names of the factors that do not vary there, of which nothing can be said.
+    """
+    rows = judged_rows(torch.arange(len(codes[home])) if rows is None else rows, ids)
+    groups = None if ids is None else ids[rows]
+    searcher = Searcher(codes[OTHER[home]][rows], groups if home == "instance" else None)
+    targets = {
+        name: Target(factor.values[rows], factor.circular)
+        for name, factor in factors.items()
+        if factor.home == home
+    }
+    if home == "group" and groups is not None:
+        targets = {group_title: Target(groups)} | targets
+    leaks, untested = [], []
+    for name, target in targets.items():
+        known = is_known(target.values)
+        if (found := searcher.measure(target, known)) is None:
+            untested.append(name)
+            continue
+        # Among common classes, a leak of a rare one would be diluted.
+        for members in _rare_classes(target.values, known) if name in factors else ():
+            alone = searcher.measure(Target(members.long()), known)
+            if alone and alone.low > max(found.low, 0) and alone.high > found.high:
+                found = alone._replace(form=f"{alone.form}, for one rare class")
+        leaks.append(Leak(name, home, found))
+    if home == "instance" and groups is not None and not leaks:
+        found = searcher.measure(Target(codes["instance"][rows]))
+        leaks += [] if found is None else [Leak(WHAT_VARIES, home, found)]
+    return leaks, untested
+
+
+def judged_rows(rows: Tensor, ids: Tensor | None) -> Tensor:
+    """Return at most MOST_JUDGED of `rows`. If some must go, images without a fellow go first."""
+    if ids is not None and len(rows) > MOST_JUDGED:
+        _, groups, sizes = ids[rows].unique(return_inverse=True, return_counts=True)
+        if (accompanied := sizes[groups] > 1).sum() >= FEWEST_ROWS:
+            rows = rows[accompanied]
+    if len(rows) <= MOST_JUDGED:
+        return rows
+    return rows[sample_rows(len(rows), None if ids is None else ids[rows], MOST_JUDGED)]
+
+
+def _rare_classes(values: Tensor, known: Tensor) -> Iterator[Tensor]:
+    """Mark each of the rarest classes that has under half of an equal share, yet enough images."""
+    if values.is_floating_point():
+        return
+    classes, counts = values[known].unique(return_counts=True)
+    rare = (counts >= FEWEST_ROWS) & (2 * len(classes) * counts < counts.sum()) & (len(classes) > 2)
+    for name in classes[rare][counts[rare].argsort(stable=True)[:_MOST_RARE_CLASSES]]:
+        yield values == name

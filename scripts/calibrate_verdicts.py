@@ -1,0 +1,194 @@
+"""Judge simulated codes whose leaks are known, and print how often each verdict was given.
+
+Every case follows from its seed. A leak is planted so that the target explains three times the
+tolerance of the variance of one function of the code, with classes counted as equally common.
+"""
+
+import itertools
+import json
+import zlib
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import click
+import torch
+from scipy.optimize import brentq
+from torch import Tensor
+from tqdm import tqdm
+
+from groupdis.evaluation.dependence import CLEAR_LEAK
+from groupdis.evaluation.folds import centred, numbered
+from groupdis.evaluation.leaks import Factor, find_leaks
+from groupdis.evaluation.verdicts import Verdict, verdict
+
+# "group" asks whether the instance code holds the group. The others ask whether the group code
+# holds a factor of that kind, or, with "ids alone", part of the instance code.
+TARGETS = ("group", "continuous", "circular", "rare", "correlated", "ids alone")
+LEAKS = ("mean", "spread", "one bit", "rotated", "non-monotonic", "per group")
+DIMENSIONS = (2, 16, 64, 256)
+RARE = 0.05
+_NULL_DRAWS = 3  # of each independent case
+# Images and groups. 10,000 groups need more images than 2,000, as each needs two.
+LAYOUTS = {
+    "2,000 images": [(2_000, groups) for groups in (2, 10, 100, 500, 1_000)],
+    "fewer": [(60, 2), (60, 15), (200, 2), (200, 10), (200, 100), (600, 6), (600, 150)],
+    "more": [(20_000, 10_000), (40_000, 10_000)],
+}
+
+
+class Case(NamedTuple):
+    target: str
+    leak: str | None
+    images: int
+    groups: int
+    long_tailed: bool
+    dimensions: int
+    seed: int = 0
+
+
+def group_ids(case: Case) -> Tensor:
+    """Long-tailed groups have an image each, and share the rest in proportion to 1 / rank."""
+    if not case.long_tailed:
+        return torch.arange(case.images) % case.groups
+    weights = 1 / torch.arange(1.0, case.groups + 1)
+    weights[0] *= 3  # so that two groups differ too, by 6 to 1
+    rest = torch.multinomial(weights, case.images - case.groups, replacement=True)
+    return torch.cat([torch.arange(case.groups), rest])
+
+
+def draw_factor(kind: str, ids: Tensor, traits: Tensor) -> Tensor:
+    if kind == "rare":
+        return (torch.randperm(len(ids)) < RARE * len(ids)).long()
+    if kind == "circular":
+        return 2 * torch.pi * torch.rand(len(ids), 1)
+    return torch.randn(len(ids), 1) + (2 * traits[ids, :1] if kind == "correlated" else 0)
+
+
+def planted(case: Case, cause: Tensor, ids: Tensor, noise: Tensor) -> Tensor:
+    """Return a dimension, made of standard `noise`, of which `cause` explains a clear leak's share."""
+    within = case.target != "group"
+    signal = {
+        "one bit": (cause > cause.unique().quantile(0.5)).float(),
+        "spread": (cause > cause.unique().quantile(0.5)).float(),
+        # Two values have no function that is not monotonic.
+        "non-monotonic": (cause - cause.mean()).abs() if len(cause.unique()) > 2 else cause,
+    }.get(case.leak or "", cause)
+
+    def variance(values: Tensor) -> float:
+        """Between the values of the target, as the effect counts it."""
+        if case.target == "rare":
+            return (values.max() - values.min()).item() ** 2 / 4
+        if within:
+            return centred(values[:, None], ids).square().sum().item() / (len(ids) - case.groups)
+        return (
+            (torch.zeros(case.groups).scatter_(0, ids, values)[ids.bincount() > 1])
+            .var(correction=0)
+            .item()
+        )
+
+    odds = CLEAR_LEAK / (1 - CLEAR_LEAK)
+    if case.leak != "spread":
+        return noise + (signal - signal.mean()) * (odds / max(variance(signal), 1e-9)) ** 0.5
+
+    # The function is the absolute value, whose mean is scale * sqrt(2 / pi).
+    def excess(ratio: float) -> float:
+        scales = ratio**signal
+        return (
+            2 / torch.pi * variance(scales)
+            - odds * (1 - 2 / torch.pi) * scales.square().mean().item()
+        )
+
+    scales = (brentq(excess, 1, 100) if excess(100) > 0 else 100) ** signal
+    return noise * scales / scales.square().mean().sqrt()
+
+
+def judge(case: Case) -> Verdict:
+    torch.manual_seed(zlib.crc32(repr(tuple(case)).encode()))
+    ids, traits = group_ids(case), torch.randn(case.groups, case.dimensions)
+    instance, noise = torch.randn(2, case.images, case.dimensions)
+    factors = {}
+    if case.target == "group":
+        wrong, cause = instance, traits[ids, 0]
+    elif case.target == "ids alone":
+        wrong, cause = noise, instance[:, -1]
+    else:
+        values = draw_factor(case.target, ids, traits)
+        factors["factor"] = Factor(values, "instance", circular=case.target == "circular")
+        wrong, cause = (
+            noise,
+            (values.cos() if case.target == "circular" else values).float().flatten(),
+        )
+    if case.leak:
+        wrong[:, 0] = planted(case, cause, ids, wrong[:, 0])
+    if case.leak == "rotated":
+        wrong.copy_(wrong @ torch.linalg.qr(torch.randn(case.dimensions, case.dimensions)).Q)
+    if (
+        case.leak == "per group"
+    ):  # a reflection takes the first axis to a direction of the group's own
+        mirrors = torch.nn.functional.normalize(torch.randn_like(traits))
+        mirrors[:, 0] -= 1
+        mirrors = torch.nn.functional.normalize(mirrors)[ids]
+        wrong -= 2 * mirrors * (mirrors * wrong).sum(1, keepdim=True)
+    codes = {"instance": instance, "group": traits[ids] + 0.3 * noise}
+    home = "group" if case.target == "group" else "instance"
+    return verdict(home, *find_leaks(home, codes, numbered(ids), factors, "group"))
+
+
+def cases(
+    layouts: Iterable[tuple[int, int]], dimensions: Iterable[int], seed: int
+) -> Iterator[Case]:
+    for target, leak, layout, long_tailed, size in itertools.product(
+        TARGETS, (None, *LEAKS), layouts, (False, True), dimensions
+    ):
+        # What the instance code holds of the group differs by group as it is.
+        if (target, leak) != ("group", "per group"):
+            for draw in range(1 if leak else _NULL_DRAWS):
+                yield Case(target, leak, *layout, long_tailed, size, _NULL_DRAWS * seed + draw)
+
+
+def table(title: str, results: dict[Case, str], row: Callable[[Case], str]) -> None:
+    counts: dict[str, Counter[tuple[bool, str]]] = defaultdict(Counter)
+    for case, result in results.items():
+        counts[row(case)][case.leak is not None, result] += 1
+    counts["all"] = sum(counts.values(), Counter())
+    print(f"\n| {title} | independent | pass | fail | leaking | fail | pass |\n{'|---' * 7}|")
+    for name, count in counts.items():
+        cells = [name]
+        for leaking, shown in [(False, ("pass", "fail")), (True, ("fail", "pass"))]:
+            total = sum(n for (kind, _), n in count.items() if kind == leaking)
+            cells += [
+                f"{total:,}",
+                *(f"{count[leaking, r] / total:.1%}" if total else "" for r in shown),
+            ]
+        print(f"| {' | '.join(cells)} |")
+
+
+@click.command(help=__doc__)
+@click.option("--seed", default=0, help="Another one gives other cases. [0]")
+@click.option("--share", default=1.0, help="Judge only about this share of the cases. [1]")
+@click.option("--log", type=click.Path(path_type=Path), help="A file for each case's verdict.")
+def main(seed: int, share: float, log: Path | None) -> None:
+    lines = []
+    for name, layouts in LAYOUTS.items():
+        results = {}
+        chosen = [
+            case
+            for case in cases(layouts, DIMENSIONS[1::2] if name == "more" else DIMENSIONS, seed)
+            if zlib.crc32(repr(case).encode()) % 1000 < 1000 * share
+        ]
+        for case in tqdm(chosen, name, mininterval=10):
+            found = judge(case)
+            results[case] = found.result
+            lines.append(json.dumps(case._asdict() | found._asdict()))
+            if log:
+                log.write_text("\n".join(lines))
+        table(f"{name}: groups", results, lambda case: f"{case.groups:,} in {case.images:,}")
+        table("dimensions", results, lambda case: str(case.dimensions))
+        table("target", results, lambda case: case.target)
+        table("leak", results, lambda case: case.leak or "none")
+
+
+if __name__ == "__main__":
+    main()
