@@ -7,10 +7,8 @@ tolerance of the variance of one function of the code, with classes counted as e
 import itertools
 import json
 import zlib
-from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TextIO
 
 import click
 import torch
@@ -21,7 +19,7 @@ from tqdm import tqdm
 from groupdis.evaluation.dependence import CLEAR_LEAK
 from groupdis.evaluation.folds import centred, numbered
 from groupdis.evaluation.leaks import Factor, find_leaks
-from groupdis.evaluation.verdicts import Verdict, verdict
+from groupdis.evaluation.verdicts import SMALL_GROUPS, Verdict, verdict
 
 # "group" asks whether the instance code holds the group. The others ask whether the group code
 # holds a factor of that kind, or, with "ids alone", part of the instance code.
@@ -31,10 +29,11 @@ DIMENSIONS = (2, 16, 64, 256)
 RARE = 0.05
 _NULL_DRAWS = 3  # of each independent case
 # Images and groups. 10,000 groups need more images than 2,000, as each needs two.
+STANDARD, MANY = "2,000 images", "30,000 images in 10,000 groups"
 LAYOUTS = {
-    "2,000 images": [(2_000, groups) for groups in (2, 10, 100, 500, 1_000)],
-    "fewer": [(60, 2), (60, 15), (200, 2), (200, 10), (200, 100), (600, 6), (600, 150)],
-    "more": [(20_000, 10_000), (40_000, 10_000)],
+    STANDARD: [(2_000, groups) for groups in (2, 10, 100, 500, 1_000)],
+    "60 to 600 images": [(60, 2), (60, 15), (200, 2), (200, 10), (200, 100), (600, 6), (600, 150)],
+    MANY: [(30_000, 10_000)],
 }
 
 
@@ -46,6 +45,18 @@ class Case(NamedTuple):
     long_tailed: bool
     dimensions: int
     seed: int = 0
+
+    @property
+    def digest(self) -> int:
+        return zlib.crc32(repr(tuple(self)).encode())
+
+
+SPLITS: list[tuple[str, Callable[[Case], object]]] = [
+    ("{:,} groups", lambda case: case.groups),
+    ("{} dimensions", lambda case: case.dimensions),
+    ("target: {}", lambda case: case.target),
+    ("leak: {}", lambda case: case.leak),
+]
 
 
 def group_ids(case: Case) -> Tensor:
@@ -67,7 +78,7 @@ def draw_factor(kind: str, ids: Tensor, traits: Tensor) -> Tensor:
 
 
 def planted(case: Case, cause: Tensor, ids: Tensor, noise: Tensor) -> Tensor:
-    """Return a dimension, made of standard `noise`, of which `cause` explains a clear leak's share."""
+    """Return standard `noise` with a leak of `cause` in it, at three times the tolerance."""
     within = case.target != "group"
     signal = {
         "one bit": (cause > cause.unique().quantile(0.5)).float(),
@@ -105,7 +116,7 @@ def planted(case: Case, cause: Tensor, ids: Tensor, noise: Tensor) -> Tensor:
 
 
 def judge(case: Case) -> Verdict:
-    torch.manual_seed(zlib.crc32(repr(tuple(case)).encode()))
+    torch.manual_seed(case.digest)
     ids, traits = group_ids(case), torch.randn(case.groups, case.dimensions)
     instance, noise = torch.randn(2, case.images, case.dimensions)
     factors = {}
@@ -148,46 +159,37 @@ def cases(
                 yield Case(target, leak, *layout, long_tailed, size, _NULL_DRAWS * seed + draw)
 
 
-def table(title: str, results: dict[Case, str], row: Callable[[Case], str]) -> None:
-    counts: dict[str, Counter[tuple[bool, str]]] = defaultdict(Counter)
-    for case, result in results.items():
-        counts[row(case)][case.leak is not None, result] += 1
-    counts["all"] = sum(counts.values(), Counter())
-    print(f"\n| {title} | independent | pass | fail | leaking | fail | pass |\n{'|---' * 7}|")
-    for name, count in counts.items():
-        cells = [name]
-        for leaking, shown in [(False, ("pass", "fail")), (True, ("fail", "pass"))]:
-            total = sum(n for (kind, _), n in count.items() if kind == leaking)
-            cells += [
-                f"{total:,}",
-                *(f"{count[leaking, r] / total:.1%}" if total else "" for r in shown),
-            ]
-        print(f"| {' | '.join(cells)} |")
+def row(title: str, results: list[tuple[Case, Verdict]]) -> str:
+    cells = [title]
+    for leaking, shown in [(False, ("pass", "fail")), (True, ("fail", "pass"))]:
+        given = [found.result for case, found in results if bool(case.leak) == leaking]
+        counts = [f"{given.count(name) / len(given):.1%}" if given else "" for name in shown]
+        cells += [f"{len(given):,}" if given else "", *counts]
+    return f"| {' | '.join(cells)} |"
 
 
 @click.command(help=__doc__)
 @click.option("--seed", default=0, help="Another one gives other cases. [0]")
 @click.option("--share", default=1.0, help="Judge only about this share of the cases. [1]")
-@click.option("--log", type=click.Path(path_type=Path), help="A file for each case's verdict.")
-def main(seed: int, share: float, log: Path | None) -> None:
-    lines = []
+@click.option("--log", type=click.File("w"), help="A file for each case's verdict, as JSON lines.")
+def main(seed: int, share: float, log: TextIO | None) -> None:
+    print(f"| cases | independent | pass | fail | leaking | fail | pass |\n{'|---' * 7}|")
+    passed_leaks = []
     for name, layouts in LAYOUTS.items():
-        results = {}
-        chosen = [
-            case
-            for case in cases(layouts, DIMENSIONS[1::2] if name == "more" else DIMENSIONS, seed)
-            if zlib.crc32(repr(case).encode()) % 1000 < 1000 * share
+        every = cases(layouts, DIMENSIONS[1::2] if name == MANY else DIMENSIONS, seed)
+        chosen = [case for case in every if case.digest % 1000 < 1000 * share]
+        results = [(case, judge(case)) for case in tqdm(chosen, name, mininterval=10)]
+        print(row(f"**{name}**", results), flush=True)
+        for title, key in SPLITS if name == STANDARD else ():
+            for value in dict.fromkeys(filter(None, map(key, chosen))):
+                print(row(title.format(value), [r for r in results if key(r[0]) == value]))
+        passed_leaks += [
+            (case, found) for case, found in results if case.leak and found.result == "pass"
         ]
-        for case in tqdm(chosen, name, mininterval=10):
-            found = judge(case)
-            results[case] = found.result
-            lines.append(json.dumps(case._asdict() | found._asdict()))
-            if log:
-                log.write_text("\n".join(lines))
-        table(f"{name}: groups", results, lambda case: f"{case.groups:,} in {case.images:,}")
-        table("dimensions", results, lambda case: str(case.dimensions))
-        table("target", results, lambda case: case.target)
-        table("leak", results, lambda case: case.leak or "none")
+        if log:
+            log.writelines(json.dumps(c._asdict() | found._asdict()) + "\n" for c, found in results)
+    warned = sum(SMALL_GROUPS in found.reason for _, found in passed_leaks)
+    print(f"\nOf {len(passed_leaks)} leaks that passed, {warned} were told: {SMALL_GROUPS}")
 
 
 if __name__ == "__main__":

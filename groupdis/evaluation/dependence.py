@@ -5,12 +5,14 @@ function. It is 0 only under independence. Several searches each look among some
 and the strongest finding is the effect. docs/evaluation.md explains the choices.
 """
 
+import math
 from statistics import NormalDist
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from groupdis.data.imageset import ranks_in_group
 from groupdis.evaluation import features
 from groupdis.evaluation.folds import FOLDS, Folds, numbered
 from groupdis.evaluation.searches import FEWEST_ROWS, Code, Finding, Target, search
@@ -76,7 +78,11 @@ class Searcher:
         else:
             code = Code(self.code[rows], Folds(groups[rows], within=True))
             self._last = rows, code
-        return _measured(code, target._replace(values=target.values[rows][code.folds.order]))
+        target = target._replace(values=target.values[rows][code.folds.order])
+        found = _measured(code, target)
+        if found.high < TOLERANCE and not found.each_group and _spread_differs(code, target):
+            return found._replace(high=1.0, needed=math.inf)
+        return found
 
 
 def _accompanied(rows: Tensor, labels: Tensor) -> Tensor:
@@ -91,6 +97,18 @@ def _varies(values: Tensor, groups: Tensor) -> bool:
     return bool(((values[1:] != values[:-1]).any(1) & (groups[1:] == groups[:-1])).any())
 
 
+def _spread_differs(code: Code, target: Target) -> bool:
+    """Say whether the code's spread in a group depends on the target of one of its members.
+
+    That may be a leak or a difference between groups, which small groups cannot tell apart.
+    """
+    groups = code.folds.groups
+    ranks, sizes = ranks_in_group(groups)
+    spreads = code.points.abs() * (sizes / (sizes - 1)).sqrt()[:, None]
+    found = Searcher(spreads[ranks == 0]).measure(target._replace(values=target.values[ranks == 0]))
+    return found is not None and found.low > 0
+
+
 def _measured(code: Code, target: Target) -> Dependence:
     images, rows, dimensions = (
         len(target.values),
@@ -103,8 +121,9 @@ def _measured(code: Code, target: Target) -> Dependence:
     tolerance, clear = _odds_times(1 / gain, TOLERANCE), _odds_times(1 / gain, CLEAR_LEAK)
     findings = list(search(code, target)) if rows >= FEWEST_ROWS else []
     # With too few rows for a null, take that of one function in each fold.
-    first = findings[0].share if findings else Share(0.0, (2 * FOLDS) ** 0.5 / rows, rows)
-    power = _Power(first, dimensions, tolerance)
+    least = (2 * FOLDS) ** 0.5 / rows
+    first = findings[0].share if findings else Share(0.0, least, rows, 2 * least)
+    power = _Power(first, dimensions, tolerance, pooled=code.folds.within)
     growth = power.growth_to_find(clear)
     if not findings:
         return Dependence(0.0, 0.0, 1.0, images, images * growth)
@@ -113,7 +132,10 @@ def _measured(code: Code, target: Target) -> Dependence:
     value = min(max(best.share.value, low), high)
     # An interval narrows with the root of the number of images.
     needed = ((value - (low if value > tolerance else high)) / (value - tolerance or 1e-6)) ** 2
-    if growth > 1:
+    ruled_out = _stands_out(clear, first) and any(
+        f.complete and f.share.value < clear - _MARGIN * f.share.deviation(clear) for f in findings
+    )
+    if growth > 1 and not ruled_out:  # a clear leak could have been missed
         high = max(high, power.least_found(clear))
         needed = needed if value > tolerance else max(needed, growth)
     apart = [finding.share for finding in findings if finding.apart]
@@ -141,7 +163,7 @@ def _strongest(findings: list[Finding], tolerance: float) -> tuple[Finding, floa
     counted = findings[:1] + [
         f
         for f in findings[1:]
-        if f.share.value > -NormalDist().inv_cdf(each(_FALSE_ALARMS, f)) * f.share.noise > 0
+        if f.share.value > -NormalDist().inv_cdf(each(_FALSE_ALARMS, f)) * f.share.luck > 0
     ]
     lows = [f.share.bound(each(1 - CONFIDENCE, f)) for f in counted]
     highs = [f.share.bound(CONFIDENCE) for f in counted]
@@ -167,7 +189,7 @@ def _odds_times(factor: float, share: float) -> float:
 
 def _stands_out(leak: float, noisy: Share) -> bool:
     """Say whether a search with this much noise could be relied on to count such a leak."""
-    return leak - _MARGIN * noisy.deviation(leak) > _MARGIN * noisy.noise
+    return leak - _MARGIN * noisy.deviation(leak) > _MARGIN * noisy.luck
 
 
 class _Power(NamedTuple):
@@ -176,6 +198,7 @@ class _Power(NamedTuple):
     share: Share
     dimensions: int
     tolerance: float
+    pooled: bool  # it is fitted on pairs of rows across folds too, though measured within them
 
     def finds(self, leak: float) -> bool:
         """Say whether a leak in an arbitrary direction would be kept from passing.
@@ -185,6 +208,7 @@ class _Power(NamedTuple):
         """
         fitted = 1 - 1 / FOLDS
         drowned = self.dimensions * self.share.noise**2 / (2 * fitted * leak**2)
+        drowned /= FOLDS - 1 if self.pooled else 1
         blurred = self.dimensions * (1 - leak) / (fitted * self.share.rows * leak)
         found = leak * max(0.0, 1 - drowned) / (1 + blurred)
         unlucky = self.share._replace(value=found - _MARGIN * self.share.deviation(found))
@@ -192,12 +216,12 @@ class _Power(NamedTuple):
 
     def growth_to_find(self, leak: float) -> float:
         """Return by what factor the data must grow, in groups of the same sizes, to find `leak`."""
-        growth, grown = 1.0, self
-        while not grown.finds(leak) and growth < 1e6:
+        growth, (_, noise, rows, luck) = 1.0, self.share
+        while growth < 1e6:
+            grown = Share(0.0, noise / growth**0.5, rows * growth, luck / growth**0.5)
+            if self._replace(share=grown).finds(leak):
+                break
             growth *= 1.1
-            grown = self._replace(
-                share=Share(0.0, self.share.noise / growth**0.5, self.share.rows * growth)
-            )
         return growth
 
     def least_found(self, leak: float) -> float:

@@ -110,7 +110,7 @@ def of_angles(radians: Tensor) -> tuple[Tensor, int]:
 
 
 def of_classes(classes: Tensor, most: int = 100) -> tuple[Tensor, int]:
-    """Return an indicator of each of the commonest classes, and how many of them count as simple."""
+    """Return an indicator of each of the commonest classes, and how many count as simple."""
     names, counts = classes.unique(return_counts=True)
     names = names[counts.argsort(descending=True, stable=True)[: 1 if len(names) == 2 else most]]
     return (classes[:, None] == names).float(), min(len(names), 12)

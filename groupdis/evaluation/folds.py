@@ -1,4 +1,4 @@
-"""The layout of a test of dependence: which rows are held out together, and which may be shuffled."""
+"""The layout of a test of dependence: which rows are held out together, and which shuffled."""
 
 import torch
 from torch import Tensor
@@ -43,7 +43,7 @@ class Folds:
         self.compared = (self._before > 0) | (not within)
 
     def contrasts(self, values: Tensor) -> Tensor:
-        """Return rows of mean 0 that are uncorrelated, as deviations from a small piece's mean are not.
+        """Return uncorrelated rows of mean 0, which deviations from a small piece's mean are not.
 
         Within pieces they are Helmert's: each row against the mean of those before it.
         """

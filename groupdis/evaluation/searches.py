@@ -13,7 +13,7 @@ from torch import Tensor
 
 from groupdis.evaluation import features
 from groupdis.evaluation.folds import Folds, centred, numbered
-from groupdis.evaluation.shares import Share, Span
+from groupdis.evaluation.shares import Share, Span, products
 
 FEWEST_ROWS = 20  # of which a permutation null says anything
 _PERMUTATIONS, _MOST_NEIGHBOURS = 100, 3_000
@@ -32,6 +32,7 @@ class Finding(NamedTuple):
     score: Tensor  # of each row, for pictures
     apart: bool = False  # whether each group may have a pattern of its own
     tries: int = 1  # among which it was the best, on the same rows
+    complete: bool = False  # it misses no direction of the code, and no function of the target
 
 
 class Code:
@@ -72,7 +73,7 @@ class Code:
 
     @cached_property
     def neighbours(self) -> Tensor:
-        """The nearest other row to each of the first rows, in its group if that is all that counts."""
+        """The nearest other row to each of the first rows, within its group; -1 if none is."""
         points, groups = (
             self.points[:_MOST_NEIGHBOURS].float(),
             self.folds.groups[:_MOST_NEIGHBOURS],
@@ -97,16 +98,22 @@ class _Family:
         if values.shape[1] == 1:  # `Code.unit` has whitened it
             self.whiten = torch.eye(values.shape[2])[None]
             return
-        covariances = contrasts.permute(1, 2, 0) @ contrasts.transpose(0, 1) / len(contrasts)
+        covariances = products(contrasts, contrasts) / len(contrasts)
         variances, axes = torch.linalg.eigh(covariances)
         self.whiten = axes * (variances.clamp(min=1e-4).rsqrt() * (variances > 1e-4))[:, None]
 
-    def held_out_scores(self, spans: list[Span]) -> Tensor:
-        """Score each fold's rows by the function that the other folds' spans explain best."""
-        moments = [span.moments(part) for span, part in zip(spans, self.parts, strict=True)]
-        total, scores, first = torch.stack(moments).sum(0), torch.zeros(len(self.values)), None
-        for fold, own in enumerate(moments):
-            sizes, mixes = torch.linalg.eigh(self.whiten.mT @ (total - own) @ self.whiten)
+    def held_out_scores(self, spans: list[Span], pooled: bool) -> Tensor:
+        """Score each fold's rows by the function that the other folds' spans explain best.
+
+        With `pooled`, each fold is one cell, and all of them share their coefficients.
+        """
+        sums, owns = zip(*map(Span.moments, spans, self.parts), strict=True)
+        terms = torch.stack(sums if pooled else [products(part, part) for part in sums])
+        others = [stack.sum(0) - stack for stack in (terms, torch.stack(owns))]
+        scores, first = torch.zeros(len(self.values)), None
+        for fold, (term, own) in enumerate(zip(*others, strict=True)):
+            explained = (products(term, term) if pooled else term) - own
+            sizes, mixes = torch.linalg.eigh(self.whiten.mT @ explained @ self.whiten)
             block = sizes[:, -1].argmax()
             score = self.values[:, block] @ (self.whiten[block] @ mixes[block, :, -1])
             score = score - score.mean()
@@ -145,7 +152,7 @@ def search(code: Code, target: Target) -> Iterator[Finding]:
         yield from _held_out(
             code, {_CURVE: _Family(features.waves(values), folds)}, linear, fold_of
         )
-    yield _direct(code, simple, linear, apart=False)
+    yield _direct(code, simple, linear, apart=False)._replace(complete=every.shape[1] == 1)
     yield _nearest(code, simple if numeric else values)
     if code.grouped and (piece_of[1:] == piece_of[:-1]).sum() >= FEWEST_ROWS:
         yield _direct(code, simple, linear, apart=True)
@@ -168,9 +175,9 @@ def _held_out(
     parts = [Span(*part) for part in zip(folds.split(functions), folds.split(cells), strict=True)]
     rows, scale = int(whole.paired.sum()), _scale(whole, apart)
     for form, family in families.items():
-        score = family.held_out_scores(parts)
+        score = family.held_out_scores(parts, pooled=folds.within and not apart)
         shares = whole.shares(folds.contrasts(score[code.shuffles]))
-        yield Finding(form, Share.against_null(shares, rows, scale), score, apart)
+        yield Finding(form, Share.against_null(shares, rows, scale, folded=True), score, apart)
 
 
 def _direct(code: Code, functions: Tensor, linear: Tensor, apart: bool) -> Finding:

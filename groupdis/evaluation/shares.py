@@ -14,6 +14,13 @@ _FEW_CELLS = 16  # up to which a product for each cell beats a pass for each col
 _CANDIDATES = torch.linspace(0, 1, 4001, dtype=torch.float64) ** 2  # finest near 0
 
 
+def products(left: Tensor, right: Tensor) -> Tensor:
+    """Return the inner products (blocks, K, K) of the functions of two families, block by block."""
+    if left.shape[2] == 1:
+        return (left * right).sum(0)[..., None]
+    return left.permute(1, 2, 0) @ right.transpose(0, 1)
+
+
 class Span:
     """Uncorrelated unit `functions` (rows, P), with coefficients of their own in each of `cells`.
 
@@ -45,18 +52,11 @@ class Span:
             pairs = sum((part.square_().sum(0) for part in parts), torch.zeros(()))
         return (pairs - self._own @ squares) / (self.paired.float() @ squares).clamp(min=1e-12)
 
-    def moments(self, family: Tensor) -> Tensor:
-        """Return for each block the matrix M for which the mix w has the explained variance w'Mw."""
-
-        def products(left: Tensor, right: Tensor) -> Tensor:
-            left, right = (x.unflatten(1, family.shape[1:]) for x in (left, right))
-            if family.shape[2] == 1:
-                return (left * right).sum(0)[..., None]
-            return left.permute(1, 2, 0) @ right.transpose(0, 1)
-
+    def moments(self, family: Tensor) -> tuple[Tensor, Tensor]:
+        """Return S and D, for which a block's mix w has the explained variance w'(S'S - D)w."""
         flat = family.flatten(1)
-        parts = torch.cat(list(self._sums(flat, self.functions)))
-        return products(parts, parts) - products(flat * self._own[:, None], flat)
+        sums = torch.cat(list(self._sums(flat, self.functions))).unflatten(1, family.shape[1:])
+        return sums, products(family * self._own[:, None, None], family)
 
     def predictions(self, score: Tensor) -> Tensor:
         """Return what the other rows of its cell let one expect of each row's score."""
@@ -65,7 +65,7 @@ class Span:
         return ((sums[self.cells] - terms) * self.functions).sum(1) * self._weights[self.cells]
 
     def unevenness(self) -> float:
-        """Return how many times the pooled variance the functions have where they vary in a cell."""
+        """Return the functions' variance where they vary in a cell, over their pooled one."""
         rows, cells = self.functions[self._order], self.cells[self._order]
         lags = [(rows[k:] * rows[:-k]).sum(1)[cells[k:] == cells[:-k]] for k in range(1, 9)]
         return max(1.0, torch.cat(lags).square().mean().nan_to_num().item() / rows.shape[1])
@@ -90,12 +90,22 @@ class Share(NamedTuple):
     value: float
     noise: float  # its standard deviation under independence, from the permutations
     rows: float  # independent ones
+    luck: float = 0.0  # the noise by which a claim that the share is above 0 is judged
 
     @classmethod
-    def against_null(cls, values: Tensor, rows: int, scale: float = 1.0) -> "Share":
-        """`values` are the statistic of the rows as they are, and then of their permutations."""
-        noise, luck = torch.std_mean(values[1:])
-        return cls(scale * (values[0] - luck).item(), scale * noise.item(), rows)
+    def against_null(
+        cls, values: Tensor, rows: int, scale: float = 1.0, folded: bool = False
+    ) -> "Share":
+        """`values` are the statistic of the rows as they are, and then of their permutations.
+
+        With `folded`, each fold helped to choose the others' function. A chance agreement of two
+        folds then counts twice, which permuting the scores does not show.
+        """
+        values = scale * (values - values[1:].mean())
+        noise = values[1:].std().item()
+        # A null with a long tail, as of a rare class, reaches further than its deviation says.
+        tail = values[1:].max().item() / NormalDist().inv_cdf(1 - 0.5 / len(values))
+        return cls(values[0].item(), noise, rows, max(noise, tail) * (2**0.5 if folded else 1))
 
     def deviation(self, truth: Any) -> Any:
         """The estimate's standard deviation if the share is `truth`: the null's, and that of R²."""
@@ -104,5 +114,6 @@ class Share(NamedTuple):
     def bound(self, probability: float) -> float:
         """Return the share that the true one lies below with this probability."""
         z = NormalDist().inv_cdf(probability)
-        below = _CANDIDATES - z * self.deviation(_CANDIDATES) <= min(self.value, 1)
+        judged = self if z > 0 else self._replace(noise=self.luck)
+        below = _CANDIDATES - z * judged.deviation(_CANDIDATES) <= min(self.value, 1)
         return _CANDIDATES[max(0, int(below.cummin(0).values.sum()) - 1)].item()

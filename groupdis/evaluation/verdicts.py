@@ -12,6 +12,7 @@ QUESTIONS = {
     "group_in_instance": "Is the group kept out of the instance code?",
     "instance_in_group": "Is the single image kept out of the group code?",
 }
+SMALL_GROUPS = "The groups are too small to rule out a leak that differs in each of them."
 _REMEDIES = {
     "group": "Train on more groups, for more steps (--steps), or with a smaller instance code "
     "(--instance-dims). If the groups differ in their poses or settings, even those out: a code "
@@ -25,7 +26,7 @@ _GIVE_A_FACTOR = (
     "what the instance code has missed."
 )
 _NEEDS = {
-    "group": "at least two groups of several images, or a known factor that a group's members share",
+    "group": "two groups of several images, or a known factor that a group's members share",
     "instance": "groups of several images, or a known factor that varies within groups",
 }
 
@@ -72,14 +73,14 @@ def verdict(
         advice = _REMEDIES[home]
     elif worst.result == "not measured":
         detail = size if found.form else f"Only {found.images:,} images could be used."
-        reason = f"the data is too little to tell whether {code} leaks {worst.subject}. {detail}"
+        reason = f"there is too little data to tell whether {code} leaks {worst.subject}. {detail}"
         unsettled = [leak.found for leak in leaks if leak.result != "pass"]
         advice = _more_data(max(max(x.needed, 1.5 * x.images) for x in unsettled))
     else:
         tested = ", ".join(leak.subject for leak in leaks)
         reason = f"{code} keeps out {tested}. {size}"
         if not all(leak.found.each_group for leak in leaks):
-            reason += " The groups are too small to rule out a leak in a spread, or one that differs by group."
+            reason += f" {SMALL_GROUPS}"
         advice = _GIVE_A_FACTOR if worst.factor == WHAT_VARIES else ""
     return Verdict(
         worst.result, f"On {on}, {reason}{rest}", advice, found.effect, (found.low, found.high)
@@ -88,14 +89,19 @@ def verdict(
 
 def empty_code(fault: str) -> Verdict:
     """An empty code leaks nothing, which proves nothing."""
-    advice = "Train for more steps (--steps), and check that each group's images have something in common."
+    advice = "Train for more steps (--steps), and check that a group's images share something."
     return Verdict("fail", fault, advice)
 
 
 def _more_data(needed: float) -> str:
+    if needed == math.inf:
+        return (
+            "The code's spread depends on the factor, and groups this small cannot show whether it "
+            "does so within them. More images in each group would settle it."
+        )
     if needed > MOST_JUDGED:
         return (
-            f"It would take more than the {MOST_JUDGED:,} images that are judged at most. Use larger "
+            f"It would take over {MOST_JUDGED:,} images, the most that are judged. Use larger "
             "groups or smaller codes, or treat the effect as a leak of about the tolerance."
         )
     step = 10 ** (int(math.log10(needed)) - 1)
