@@ -16,7 +16,7 @@ from scipy.optimize import brentq
 from torch import Tensor
 from tqdm import tqdm
 
-from groupdis.evaluation.dependence import CLEAR_LEAK
+from groupdis.evaluation.dependence import CLEAR_LEAK, TOLERANCE
 from groupdis.evaluation.folds import centred, numbered
 from groupdis.evaluation.leaks import Factor, find_leaks
 from groupdis.evaluation.verdicts import SMALL_GROUPS, Verdict, verdict
@@ -30,6 +30,7 @@ RARE = 0.05
 _NULL_DRAWS = 3  # of each independent case
 # Images and groups. 10,000 groups need more images than 2,000, as each needs two.
 STANDARD, MANY = "2,000 images", "30,000 images in 10,000 groups"
+BORDERLINE = "2,000 images, rotated leaks of just the tolerance"
 LAYOUTS = {
     STANDARD: [(2_000, groups) for groups in (2, 10, 100, 500, 1_000)],
     "60 to 600 images": [(60, 2), (60, 15), (200, 2), (200, 10), (200, 100), (600, 6), (600, 150)],
@@ -45,6 +46,7 @@ class Case(NamedTuple):
     long_tailed: bool
     dimensions: int
     seed: int = 0
+    effect: float = CLEAR_LEAK
 
     @property
     def digest(self) -> int:
@@ -78,7 +80,7 @@ def draw_factor(kind: str, ids: Tensor, traits: Tensor) -> Tensor:
 
 
 def planted(case: Case, cause: Tensor, ids: Tensor, noise: Tensor) -> Tensor:
-    """Return standard `noise` with a leak of `cause` in it, at three times the tolerance."""
+    """Return standard `noise` with a leak of `cause` in it, of the case's size."""
     within = case.target != "group"
     signal = {
         "one bit": (cause > cause.unique().quantile(0.5)).float(),
@@ -99,7 +101,7 @@ def planted(case: Case, cause: Tensor, ids: Tensor, noise: Tensor) -> Tensor:
             .item()
         )
 
-    odds = CLEAR_LEAK / (1 - CLEAR_LEAK)
+    odds = case.effect / (1 - case.effect)
     if case.leak != "spread":
         return noise + (signal - signal.mean()) * (odds / max(variance(signal), 1e-9)) ** 0.5
 
@@ -175,8 +177,12 @@ def row(title: str, results: list[tuple[Case, Verdict]]) -> str:
 def main(seed: int, share: float, log: TextIO | None) -> None:
     print(f"| cases | independent | pass | fail | leaking | fail | pass |\n{'|---' * 7}|")
     passed_leaks = []
-    for name, layouts in LAYOUTS.items():
-        every = cases(layouts, DIMENSIONS[1::2] if name == MANY else DIMENSIONS, seed)
+    sets = {
+        name: list(cases(layouts, DIMENSIONS[1::2] if name == MANY else DIMENSIONS, seed))
+        for name, layouts in LAYOUTS.items()
+    }
+    sets[BORDERLINE] = [c._replace(effect=TOLERANCE) for c in sets[STANDARD] if c.leak == "rotated"]
+    for name, every in sets.items():
         chosen = [case for case in every if case.digest % 1000 < 1000 * share]
         results = [(case, judge(case)) for case in tqdm(chosen, name, mininterval=10)]
         print(row(f"**{name}**", results), flush=True)
@@ -184,12 +190,12 @@ def main(seed: int, share: float, log: TextIO | None) -> None:
             for value in dict.fromkeys(filter(None, map(key, chosen))):
                 print(row(title.format(value), [r for r in results if key(r[0]) == value]))
         passed_leaks += [
-            (case, found) for case, found in results if case.leak and found.result == "pass"
+            v for c, v in results if c.leak and c.effect == CLEAR_LEAK and v.result == "pass"
         ]
         if log:
             log.writelines(json.dumps(c._asdict() | found._asdict()) + "\n" for c, found in results)
-    warned = sum(SMALL_GROUPS in found.reason for _, found in passed_leaks)
-    print(f"\nOf {len(passed_leaks)} leaks that passed, {warned} were told: {SMALL_GROUPS}")
+    warned = sum(SMALL_GROUPS in found.reason for found in passed_leaks)
+    print(f"\nOf {len(passed_leaks)} clear leaks that passed, {warned} were told: {SMALL_GROUPS}")
 
 
 if __name__ == "__main__":

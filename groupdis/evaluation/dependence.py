@@ -133,7 +133,7 @@ def _measured(code: Code, target: Target) -> Dependence:
     # An interval narrows with the root of the number of images.
     needed = ((value - (low if value > tolerance else high)) / (value - tolerance or 1e-6)) ** 2
     ruled_out = _stands_out(clear, first) and any(
-        f.complete and f.share.value < clear - _MARGIN * f.share.deviation(clear) for f in findings
+        f.complete and f.share.value < f.share.estimate(clear, -_MARGIN) for f in findings
     )
     if growth > 1 and not ruled_out:  # a clear leak could have been missed
         high = max(high, power.least_found(clear))
@@ -189,7 +189,7 @@ def _odds_times(factor: float, share: float) -> float:
 
 def _stands_out(leak: float, noisy: Share) -> bool:
     """Say whether a search with this much noise could be relied on to count such a leak."""
-    return leak - _MARGIN * noisy.deviation(leak) > _MARGIN * noisy.luck
+    return noisy.estimate(leak, -_MARGIN).item() > _MARGIN * noisy.luck
 
 
 class _Power(NamedTuple):
@@ -211,7 +211,7 @@ class _Power(NamedTuple):
         drowned /= FOLDS - 1 if self.pooled else 1
         blurred = self.dimensions * (1 - leak) / (fitted * self.share.rows * leak)
         found = leak * max(0.0, 1 - drowned) / (1 + blurred)
-        unlucky = self.share._replace(value=found - _MARGIN * self.share.deviation(found))
+        unlucky = self.share._replace(value=self.share.estimate(found, -_MARGIN).item())
         return _stands_out(leak, self.share) and unlucky.bound(CONFIDENCE) > self.tolerance
 
     def growth_to_find(self, leak: float) -> float:

@@ -7,14 +7,16 @@ import math
 from collections.abc import Callable
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 Centre = Callable[[Tensor], Tensor]  # takes from each row the mean of its group
 
-_WAVES = 6  # functions of one number: enough for a curve that turns five times
-_SPECIAL_AXES, _LANDMARKS = 8, 192
+_WAVES, _MOST_WAVES = 6, 20  # of an axis of a code and of a factor: one more than a curve's turns
+_SPECIAL_AXES, _ICA_STEPS, _LANDMARKS = 8, 10, 192
+_CHANGING_AXES = 3
 _FARTHEST = 6  # standard deviations, beyond which an outlier counts no more
-_NEGLIGIBLE = 1e-8  # a share of the variance that float32 rounding can account for
+_ROUNDING = 1e-11  # a share of the variance that float32 arithmetic can account for
 
 
 def varying(values: Tensor) -> Tensor:
@@ -29,7 +31,12 @@ def standardised(values: Tensor) -> Tensor:
     return values / values.square().mean(0).sqrt()
 
 
-def whitening(rows: Tensor, least: float = _NEGLIGIBLE) -> Tensor:
+def beyond_rounding(deviations: Tensor, values: Tensor) -> Tensor:
+    """Mark the columns whose deviations are more than the rounding of their values."""
+    return deviations.square().mean(0) > _ROUNDING / 100 * values.square().mean(0)
+
+
+def whitening(rows: Tensor, least: float) -> Tensor:
     """Return the map to uncorrelated unit columns, widest first, of rows whose mean is 0.
 
     Directions with a variance under `least` are left out.
@@ -41,7 +48,7 @@ def whitening(rows: Tensor, least: float = _NEGLIGIBLE) -> Tensor:
 def whitened(values: Tensor) -> Tensor:
     """Return the directions in which `values` vary, as uncorrelated unit columns."""
     values = standardised(values)
-    return (values @ whitening(values)).float()
+    return (values @ whitening(values, _ROUNDING)).float()
 
 
 def waves(values: Tensor, count: int = _WAVES) -> Tensor:
@@ -63,13 +70,15 @@ def curves(code: Tensor, white: Tensor, centre: Centre | None) -> Tensor:
     """The family of curves along one axis, which holds leaks in a spread or in a fold.
 
     The axes are the code's own, as they are and within groups; the distance from the centre; the
-    principal axes; and the least Gaussian ones (Cardoso's FOBI), as such a leak leaves its axis.
+    principal axes; and the least Gaussian ones, since such a leak changes its axis's kurtosis.
     """
     radii = white.square().sum(1, keepdim=True)
-    unusual = white @ torch.linalg.eigh((white * radii).T @ white).eigenvectors
     ends = torch.arange(white.shape[1])
     ends = torch.minimum(ends, ends.flip(0)) < _SPECIAL_AXES
-    axes = [code, radii, white[:, ends], unusual[:, ends], *([centre(code)] if centre else [])]
+    unusual = torch.linalg.eigh((white * radii).T @ white).eigenvectors[:, ends]  # FOBI
+    for _ in range(_ICA_STEPS):
+        unusual = F.normalize(white.T @ (white @ unusual) ** 3 / len(white) - 3 * unusual, dim=0)
+    axes = [code, radii, white[:, ends], white @ unusual, *([centre(code)] if centre else [])]
     along = standardised(torch.cat(axes, dim=1)).float()
     # Ranks cannot tell how far out a rare class lies.
     return torch.cat([waves(along), along.abs().clamp_(max=_FARTHEST)[..., None]], dim=2)
@@ -83,19 +92,38 @@ def bumps(points: Tensor) -> Tensor:
     return (distances / -distances.mean()).exp_()
 
 
+def quadratics(white: Tensor, sample: Tensor, functions: Tensor) -> Tensor:
+    """Products of the few axes whose covariance changes most with `functions` among `sample`.
+
+    This is sliced average variance estimation (Cook and Weisberg).
+    """
+    changes = (
+        (sample * column[:, None]).T @ sample for column in (functions - functions.mean(0)).T
+    )
+    axes = torch.linalg.eigh(sum(change @ change for change in changes)).eigenvectors
+    along = (white @ axes[:, -_CHANGING_AXES:]).clamp(-_FARTHEST, _FARTHEST)
+    first, second = torch.triu_indices(along.shape[1], along.shape[1])
+    pairs = along[:, first] * along[:, second]
+    return pairs.sign() * pairs.abs().sqrt()  # of a square, the absolute value
+
+
 def of_numbers(values: Tensor, centre: Centre | None) -> tuple[Tensor, int]:
     """Return functions of the columns of a factor, and how many of them are the simplest ones.
 
-    Those come first. The more columns there are, the fewer functions each can have.
+    Those come first. With `centre`, some are of the factor's deviation from its group's mean.
     """
     values = standardised(values)
     within = values if centre is None else standardised(centre(values))
     simplest = [within.clamp(-_FARTHEST, _FARTHEST).float(), waves(within, 2)[..., 1]]
-    count = min(_WAVES, 64 // values.shape[1])
-    if count < 2:
-        return simplest[0], simplest[0].shape[1]
-    rest = [waves(part, count).flatten(1) for part in [values, within][: 2 if centre else 1]]
-    return torch.cat(simplest + rest, dim=1), 2 * within.shape[1]
+    if (count := _wave_count(values)) < 2:
+        return simplest[0], within.shape[1]
+    rest = [waves(values, count), *([waves(within, min(count, _WAVES))] if centre else [])]
+    return torch.cat(simplest + [part.flatten(1) for part in rest], dim=1), 2 * within.shape[1]
+
+
+def _wave_count(values: Tensor) -> int:
+    """How many waves each column of a factor can afford, since every one adds noise."""
+    return min(max(4, len(values) // 100), _MOST_WAVES, 64 // values.shape[1])
 
 
 def on_circle(radians: Tensor) -> Tensor:
@@ -105,7 +133,7 @@ def on_circle(radians: Tensor) -> Tensor:
 
 def of_angles(radians: Tensor) -> tuple[Tensor, int]:
     """Return the first harmonics of each column, and how many of them are the fundamental."""
-    harmonics = [on_circle(k * radians.double()) for k in range(1, _WAVES)]
+    harmonics = [on_circle(k * radians.double()) for k in range(1, 2 + _wave_count(radians) // 2)]
     return torch.cat(harmonics, dim=1), 2 * radians.shape[1]
 
 

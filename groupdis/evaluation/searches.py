@@ -4,7 +4,7 @@ Each gives an estimate that is not biased upward, since it either chooses its fu
 rows than it measures, or chooses none. Each gets its null by permuting the rows.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import NamedTuple
 
@@ -17,7 +17,8 @@ from groupdis.evaluation.shares import Share, Span, products
 
 FEWEST_ROWS = 20  # of which a permutation null says anything
 _PERMUTATIONS, _MOST_NEIGHBOURS = 100, 3_000
-_MOST_APART = 32  # functions of a target for which each group gets coefficients
+_MOST_SIMPLE = 16  # functions of a target in the searches that cost most for each
+_COLLINEAR = 1e-8  # the variance below which a mix of functions of about unit size is dropped
 _DIRECTION, _AXIS, _CURVE = "along one direction", "in one dimension", "as a curve or a spread"
 
 
@@ -41,7 +42,8 @@ class Code:
     def __init__(self, values: Tensor, folds: Folds) -> None:
         self.folds = folds
         self.grouped = folds.within and bool(folds.groups.any())
-        self.values = values[folds.order].double()
+        values = values[folds.order].double()
+        self.values = values[:, features.beyond_rounding(self.centre(values), values)]
         self.points = features.standardised(self.centre(self.values))
         self.white = features.whitened(self.points)
 
@@ -52,7 +54,7 @@ class Code:
         """Return `functions` mixed so that their contrasts are uncorrelated and of variance 1."""
         contrasts = self.folds.contrasts(functions.double())
         # Any more, and they would fit everything.
-        mixes = features.whitening(contrasts)[:, : max(1, len(contrasts) // 3)]
+        mixes = features.whitening(contrasts, _COLLINEAR)[:, : max(1, len(contrasts) // 3)]
         return ((functions - functions.mean(0)).double() @ mixes).float()
 
     @cached_property
@@ -72,12 +74,19 @@ class Code:
         return {form: _Family(values, self.folds) for form, values in families.items()}
 
     @cached_property
+    def linear(self) -> Tensor:
+        """The contrasts of the whitened code."""
+        return torch.cat(self.families[_DIRECTION].parts)[:, 0]
+
+    @cached_property
+    def deviations(self) -> Tensor:
+        """The whitened code of each row."""
+        return self.families[_DIRECTION].values[:, 0]
+
+    @cached_property
     def neighbours(self) -> Tensor:
         """The nearest other row to each of the first rows, within its group; -1 if none is."""
-        points, groups = (
-            self.points[:_MOST_NEIGHBOURS].float(),
-            self.folds.groups[:_MOST_NEIGHBOURS],
-        )
+        points, groups = (x[:_MOST_NEIGHBOURS] for x in (self.points.float(), self.folds.groups))
         # A jitter breaks ties, which would otherwise go to the row before, often a fellow.
         jitter = torch.randn(points.shape, generator=torch.Generator().manual_seed(0))
         points = points + 1e-2 * jitter
@@ -92,7 +101,9 @@ class _Family:
     """Blocks of functions, with their contrasts by fold and the map that whitens each block."""
 
     def __init__(self, values: Tensor, folds: Folds) -> None:
-        self.values, self.folds = values, folds
+        if not values.shape[2]:  # as when even functions are compared within pairs
+            values = torch.zeros(len(values), 1, 1)
+        self.values = values
         contrasts = folds.contrasts(values.flatten(1)).unflatten(1, values.shape[1:])
         self.parts = folds.split(contrasts)
         if values.shape[1] == 1:  # `Code.unit` has whitened it
@@ -102,25 +113,36 @@ class _Family:
         variances, axes = torch.linalg.eigh(covariances)
         self.whiten = axes * (variances.clamp(min=1e-4).rsqrt() * (variances > 1e-4))[:, None]
 
-    def held_out_scores(self, spans: list[Span], pooled: bool) -> Tensor:
-        """Score each fold's rows by the function that the other folds' spans explain best.
+    def best(self, spans: list[Span], pooled: bool) -> Tensor:
+        """Return a column for each fold: the function that the other folds' spans explain best.
 
         With `pooled`, each fold is one cell, and all of them share their coefficients.
         """
         sums, owns = zip(*map(Span.moments, spans, self.parts), strict=True)
         terms = torch.stack(sums if pooled else [products(part, part) for part in sums])
         others = [stack.sum(0) - stack for stack in (terms, torch.stack(owns))]
-        scores, first = torch.zeros(len(self.values)), None
-        for fold, (term, own) in enumerate(zip(*others, strict=True)):
+        scores = []
+        for term, own in zip(*others, strict=True):
             explained = (products(term, term) if pooled else term) - own
             sizes, mixes = torch.linalg.eigh(self.whiten.mT @ explained @ self.whiten)
             block = sizes[:, -1].argmax()
-            score = self.values[:, block] @ (self.whiten[block] @ mixes[block, :, -1])
-            score = score - score.mean()
-            first = score if first is None else first
-            # The sign is arbitrary, but the folds should agree on it in a picture.
-            scores = scores.where(self.folds.folds != fold, score if score @ first >= 0 else -score)
-        return scores
+            scores.append(self.values[:, block] @ (self.whiten[block] @ mixes[block, :, -1]))
+        return torch.stack(scores, dim=1)
+
+
+class _Covariances(NamedTuple):
+    """A family for leaks in a code's covariance, which is itself made anew without each fold."""
+
+    code: Code
+    functions: Tensor  # contrasts of the target
+
+    def best(self, spans: list[Span], pooled: bool) -> Tensor:
+        code, folds, scores = self.code, self.code.folds, []
+        for fold in range(len(spans)):
+            fitted = folds.folds[folds.compared] != fold
+            made = features.quadratics(code.deviations, code.linear[fitted], self.functions[fitted])
+            scores.append(_Family(code.unit(made)[:, None], folds).best(spans, pooled)[:, fold])
+        return torch.stack(scores, dim=1)
 
 
 def search(code: Code, target: Target) -> Iterator[Finding]:
@@ -130,7 +152,7 @@ def search(code: Code, target: Target) -> Iterator[Finding]:
     """
     folds, values = code.folds, target.values
     if not folds.within:  # the target's classes are the pieces
-        yield from _held_out(code, code.families, torch.ones(len(values), 1), folds.pieces)
+        yield from _held_out(code, code.families, torch.ones(len(values), 1))
         yield _nearest(code, values)
         return
     numeric = values.is_floating_point()
@@ -144,21 +166,20 @@ def search(code: Code, target: Target) -> Iterator[Finding]:
     every = folds.contrasts(code.unit(functions))
     if not every.shape[1]:  # the target varies only between the pieces of a group
         return
-    linear = torch.cat(code.families[_DIRECTION].parts)[:, 0]
-    fold_of, piece_of = folds.folds[folds.compared], folds.pieces[folds.compared]
-    yield from _held_out(code, code.families, every, fold_of)
+    few = folds.contrasts(code.unit(simple)[:, :_MOST_SIMPLE])
+    yield from _held_out(code, code.families, every)
+    if few.shape[1]:
+        yield from _held_out(code, {"in a covariance": _Covariances(code, few)}, every)
     if numeric and functions.shape[1] == count:
         # The target has too many columns for curves of them all, so one of those is searched for.
-        yield from _held_out(
-            code, {_CURVE: _Family(features.waves(values), folds)}, linear, fold_of
-        )
-    yield _direct(code, simple, linear, apart=False)._replace(complete=every.shape[1] == 1)
+        yield from _held_out(code, {_CURVE: _Family(features.waves(values), folds)}, code.linear)
+    yield _direct(code, simple, apart=False)._replace(complete=every.shape[1] == 1)
     yield _nearest(code, simple if numeric else values)
-    if code.grouped and (piece_of[1:] == piece_of[:-1]).sum() >= FEWEST_ROWS:
-        yield _direct(code, simple, linear, apart=True)
+    pairs = (folds.pieces[folds.compared].diff() == 0).sum()
+    if code.grouped and few.shape[1] and pairs >= FEWEST_ROWS:
+        yield _direct(code, simple, apart=True)
         straight = {form: code.families[form] for form in (_DIRECTION, _AXIS)}
-        if (few := folds.contrasts(code.unit(simple)[:, :_MOST_APART])).shape[1]:
-            yield from _held_out(code, straight, few, piece_of, apart=True)
+        yield from _held_out(code, straight, few, apart=True)
 
 
 def _scale(span: Span, apart: bool) -> float:
@@ -168,23 +189,39 @@ def _scale(span: Span, apart: bool) -> float:
 
 
 def _held_out(
-    code: Code, families: dict[str, _Family], functions: Tensor, cells: Tensor, apart: bool = False
+    code: Code,
+    families: Mapping[str, _Family | _Covariances],
+    functions: Tensor,
+    apart: bool = False,
 ) -> Iterator[Finding]:
     """Choose the worst function of each family on four folds, and measure it on the fifth."""
-    folds, whole = code.folds, Span(functions, cells)
+    folds, pooled = code.folds, code.folds.within and not apart
+    fold_of, piece_of, group_of = (
+        x[folds.compared] for x in (folds.folds, folds.pieces, folds.groups)
+    )
+    cells = fold_of if pooled else piece_of
+    whole, across = Span(functions, cells), Span(functions, 0 * group_of if pooled else group_of)
     parts = [Span(*part) for part in zip(folds.split(functions), folds.split(cells), strict=True)]
     rows, scale = int(whole.paired.sum()), _scale(whole, apart)
     for form, family in families.items():
-        score = family.held_out_scores(parts, pooled=folds.within and not apart)
+        scores = family.best(parts, pooled)
+        scores = scores - scores.mean(0)
+        # Signs are arbitrary, but the folds should agree on them in a picture.
+        scores = scores * torch.where(scores[:, 0] @ scores < 0, -1, 1)
+        score = scores.gather(1, folds.folds[:, None])[:, 0]
         shares = whole.shares(folds.contrasts(score[code.shuffles]))
-        yield Finding(form, Share.against_null(shares, rows, scale, folded=True), score, apart)
+        share = Share.against_null(shares, rows, scale, folded=True)
+        # If all groups are seen in the same views, what a group has too much of in four folds it
+        # lacks in the fifth. So a fold must also agree with the others, and not only with itself.
+        agreed = scale * across.shares_of_folds(folds.contrasts(scores), fold_of)
+        yield Finding(form, share._replace(value=min(share.value, agreed)), score, apart)
 
 
-def _direct(code: Code, functions: Tensor, linear: Tensor, apart: bool) -> Finding:
+def _direct(code: Code, functions: Tensor, apart: bool) -> Finding:
     """The adjusted R² of one function of the target on the whole code, which needs no direction."""
     folds = code.folds
     cells = folds.groups if apart else torch.zeros_like(folds.groups)
-    span = Span(linear, cells[folds.compared])
+    span = Span(code.linear, cells[folds.compared])
     best = functions[:, span.shares(folds.contrasts(functions)).argmax()]
     contrasts = folds.contrasts(best[code.shuffles])
     scale = _scale(span, apart)
@@ -193,8 +230,7 @@ def _direct(code: Code, functions: Tensor, linear: Tensor, apart: bool) -> Findi
             contrasts[:, :1] / contrasts[:, 0].square().mean().sqrt(), span.cells
         ).unevenness()
     share = Share.against_null(span.shares(contrasts), int(span.paired.sum()), scale)
-    deviations = code.centre(code.families[_DIRECTION].values[:, 0])
-    read = Span(deviations, cells).predictions(centred(best[:, None], folds.groups)[:, 0])
+    read = Span(code.deviations, cells).predictions(centred(best[:, None], folds.groups)[:, 0])
     return Finding("in the code as a whole", share, read, apart, functions.shape[1])
 
 

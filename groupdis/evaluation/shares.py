@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from statistics import NormalDist
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -64,6 +64,12 @@ class Span:
         sums = terms.new_zeros(len(self.sizes), terms.shape[1]).index_add_(0, self.cells, terms)
         return ((sums[self.cells] - terms) * self.functions).sum(1) * self._weights[self.cells]
 
+    def shares_of_folds(self, scores: Tensor, folds: Tensor) -> float:
+        """Return the explained share if each row counts with the column of its fold alone."""
+        own = (F.one_hot(folds, scores.shape[1]) * self.paired[:, None]) * scores
+        expected = torch.stack([self.predictions(score) for score in scores.T], dim=1)
+        return ((own * expected).sum() / own.square().sum().clamp(min=1e-12)).item()
+
     def unevenness(self) -> float:
         """Return the functions' variance where they vary in a cell, over their pooled one."""
         rows, cells = self.functions[self._order], self.cells[self._order]
@@ -107,13 +113,20 @@ class Share(NamedTuple):
         tail = values[1:].max().item() / NormalDist().inv_cdf(1 - 0.5 / len(values))
         return cls(values[0].item(), noise, rows, max(noise, tail) * (2**0.5 if folded else 1))
 
-    def deviation(self, truth: Any) -> Any:
-        """The estimate's standard deviation if the share is `truth`: the null's, and that of R²."""
-        return (1 - truth) * (self.noise**2 + 4 * truth / self.rows) ** 0.5
+    def estimate(self, truth: Tensor | float, z: float) -> Tensor:
+        """Return the estimate that lies `z` standard deviations from a true share of `truth`.
+
+        Its variance is the null's and that of an R², (1 - truth)² (noise² + 4 truth / rows). The
+        step is taken on the scale of that root, on which the estimate is nearly normal.
+        """
+        truth = torch.as_tensor(truth, dtype=torch.float64)
+        root = (self.noise**2 + 4 * truth / self.rows).sqrt()
+        moved = (root + 2 * z * (1 - truth) / self.rows).clamp(min=0)
+        return truth + (moved**2 - root**2) * self.rows / 4
 
     def bound(self, probability: float) -> float:
         """Return the share that the true one lies below with this probability."""
         z = NormalDist().inv_cdf(probability)
         judged = self if z > 0 else self._replace(noise=self.luck)
-        below = _CANDIDATES - z * judged.deviation(_CANDIDATES) <= min(self.value, 1)
+        below = judged.estimate(_CANDIDATES, -z) <= min(max(self.value, 0), 1)
         return _CANDIDATES[max(0, int(below.cummin(0).values.sum()) - 1)].item()
