@@ -15,6 +15,7 @@ from PIL import Image
 import groupdis
 from groupdis import ops, reference
 from groupdis.cli import main
+from groupdis.evaluation.verdicts import Verdict
 from groupdis.export import export_onnx
 from tests.trainers import IMAGES, LABELS, trained
 
@@ -88,6 +89,55 @@ def test_evaluate_scores_only_unseen_images_and_keeps_the_first_report(saved, ph
     assert "fitted on 50 images and scored on 19" in run("evaluate", saved, tmp_path / "more")
     assert (saved / "report.html").read_bytes() == before
     assert "Losses" in (saved / "evaluation-1/report.html").read_text()
+
+
+def test_using_a_run_warns_if_it_failed(saved, photos, tmp_path):
+    copy = shutil.copytree(saved, tmp_path / "run", ignore=shutil.ignore_patterns("evaluation-*"))
+    encode = ["encode", copy, photos / "7/3.png", "--out", tmp_path / "codes.npz"]
+    assert "Warning" not in run(*encode)
+    metrics = json.loads((copy / "metrics.json").read_text())
+    # As version 0.1.0 saved it.
+    metrics["verdicts"] = {"group_in_instance": {"result": "fail", "reason": "It leaks."}}
+    (copy / "evaluation-1").mkdir()
+    (copy / "evaluation-1/metrics.json").write_text(json.dumps(metrics))
+    assert "failed its evaluation. It leaks." in run(*encode)
+    (copy / "metrics.json").write_text(json.dumps({"losses": {"step": [99]}}))  # it was resumed
+    assert "Warning" not in run(*encode)
+    (copy / "metrics.json").write_text(json.dumps(metrics))
+    assert "It leaks." in run("swap", copy, photos / "7/3.png", "--out", tmp_path / "grid.png")
+    with pytest.warns(UserWarning, match="It leaks."):
+        groupdis.encode(copy, photos / "7/3.png")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("groupdis.export.export_onnx", lambda model, out: [out])
+        assert "It leaks." in run("export", copy, "--out", tmp_path)
+
+
+def test_check_sets_the_exit_status_and_angles_stay_circular(tmp_path):
+    def turntable(name, objects):
+        """Noise in front of a background that tells the objects apart."""
+        groups, angles = np.repeat(objects, 100), np.arange(100 * len(objects)) * 30 % 360
+        pixels = np.random.default_rng(objects).random((len(groups), 4, 4)) / 4
+        pixels += (groups % 4 / 4)[:, None, None]
+        np.savez(tmp_path / name, images=pixels, groups=groups, Yaw=angles)
+        return tmp_path / name
+
+    out = tmp_path / "run"
+    flags = ["--out", out, "--steps", 2, "--no-report", "--circular"]
+    data = turntable("old.npz", [0, 1])
+    assert "cannot be circular" in run("train", data, *flags, "pitch", status=1)
+    run("train", data, *flags, "Yaw=360")
+    new = turntable("new.npz", [4, 5, 6, 7])
+    printed = run("evaluate", out, new, "--check", status=3)  # an untrained encoder leaks
+    assert "FAIL. On unseen groups" in printed
+    assert "from 400 images" in printed
+    assert "Yaw from instance code (R², keep)" in printed
+    assert re.search("PCA with as many dimensions, dB +[0-9]", printed)
+    found = groupdis.evaluation.Evaluation({"group_in_instance": Verdict("pass", "")})
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(groupdis, "evaluate", lambda *_, **__: found, raising=False)
+        run("evaluate", out, new, "--check")
+        found.verdicts["instance_in_group"] = Verdict("fail", "")
+        run("evaluate", out, new)
 
 
 @pytest.mark.parametrize("model", ["mlvae", "context"])

@@ -28,7 +28,17 @@ def test_unrelated_codes_score_chance():
     for probe in probes.PROBES.values():
         assert probe(*split(codes, classes)) == pytest.approx(0.25, abs=0.06)
         assert probe(*split(codes, torch.rand(2000, 2))) < 0.02
-    assert probes.chance(torch.tensor([3, 3, 3, 1])) == 0.75
+
+
+def test_probes_count_a_rare_class_as_much_as_a_common_one():
+    assert probes.chance(torch.tensor([3, 3, 3, 1])) == 0.5
+    assert probes.score(torch.tensor([3, 3, 3, 1]), torch.tensor([3, 3, 3, 3])) == pytest.approx(
+        0.5
+    )
+    rare = (torch.arange(2000) % 10 == 0).long()
+    codes = torch.randn(2000, 1) + 1.5 * rare[:, None]
+    for probe in probes.PROBES.values():  # the best is 0.77, and a fit that is not balanced 0.64
+        assert probe(*split(codes, rare)) > 0.7
 
 
 GROUPS = torch.arange(1200) % 6
@@ -46,7 +56,7 @@ def codes_of(*factors):
         ([SHAPES, GROUPS], [GROUPS], True, ["fail", "pass"]),
         ([SHAPES], [GROUPS, SHAPES], True, ["pass", "fail"]),
         ([SHAPES], [SHAPES * 0], True, ["fail", "fail"]),
-        ([SHAPES], [GROUPS, SHAPES], False, ["pass", "not measured"]),
+        ([SHAPES], [GROUPS, SHAPES], False, ["pass", "fail"]),
     ],
 )
 def test_verdicts(instance, group, factors, expected):

@@ -21,12 +21,12 @@ from groupdis.evaluation import features, metrics, readings
 from groupdis.evaluation.dependence import TOLERANCE, Searcher
 from groupdis.evaluation.leaks import MOST_JUDGED, Factor, Leak, find_leaks, judged_rows
 from groupdis.evaluation.results import Evaluation
-from groupdis.evaluation.searches import Target
+from groupdis.evaluation.searches import FEWEST_ROWS, Target
 from groupdis.evaluation.verdicts import DIRECTIONS, Verdict, empty_code, verdict
 
 MOST_FITTED, MOST_TESTED, MOST_RANKED = 60_000, MOST_JUDGED, 4_000
 _MOST_TRAINING = 2_000  # images that are judged only for comparison
-_TRAINING = "training images"
+_TRAINING = "seen groups (training images)"
 
 
 def score_codes(
@@ -209,7 +209,7 @@ def _populations(trained: Tensor, ids: Tensor | None, seen_ids: Tensor) -> dict[
         seen = torch.isin(ids, torch.cat([ids[trained], seen_ids]))
         marks = {
             "unseen groups": ~seen & (ids >= 0),
-            "held-out images of seen groups": seen & ~trained,
+            "seen groups (held-out images)": seen & ~trained,
         }
         if not any(marked.any() for marked in marks.values()):
             marks = {"held-out images": ~trained}
@@ -256,7 +256,8 @@ def _judge(
 def _fault(codes: dict[str, Tensor], ids: Tensor | None, rows: Tensor | None) -> str | None:
     """Say why a code is empty, if one is."""
     for name, values in codes.items():
-        if len(values) > 1 and not features.varying(values).any():
+        judged = values if rows is None or len(rows) < FEWEST_ROWS else values[rows]
+        if len(judged) > 1 and not features.varying(judged).any():
             return f"The {name} code is constant, so it holds nothing."
     if ids is None or rows is None:
         return None

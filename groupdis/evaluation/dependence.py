@@ -120,9 +120,10 @@ def _measured(code: Code, target: Target) -> Dependence:
     gain = _balancing_gain(target.values)
     tolerance, clear = _odds_times(1 / gain, TOLERANCE), _odds_times(1 / gain, CLEAR_LEAK)
     findings = list(search(code, target)) if rows >= FEWEST_ROWS else []
-    # With too few rows for a null, take that of one function in each fold.
+    # A null is no narrower than that of one function in each fold, unless it is degenerate.
     least = (2 * FOLDS) ** 0.5 / rows
-    first = findings[0].share if findings else Share(0.0, least, rows, 2 * least)
+    first = findings[0].share if findings else Share(0.0, 0.0, rows)
+    first = first._replace(noise=max(first.noise, least), luck=max(first.luck, least))
     power = _Power(first, dimensions, tolerance, pooled=code.folds.within)
     growth = power.growth_to_find(clear)
     if not findings:
@@ -130,14 +131,13 @@ def _measured(code: Code, target: Target) -> Dependence:
 
     best, low, high = _strongest(findings, tolerance)
     value = min(max(best.share.value, low), high)
-    # An interval narrows with the root of the number of images.
-    needed = ((value - (low if value > tolerance else high)) / (value - tolerance or 1e-6)) ** 2
+    needed = _growth_to_settle(value, low, high, tolerance)
     ruled_out = _stands_out(clear, first) and any(
         f.complete and f.share.value < f.share.estimate(clear, -_MARGIN) for f in findings
     )
     if growth > 1 and not ruled_out:  # a clear leak could have been missed
         high = max(high, power.least_found(clear))
-        needed = needed if value > tolerance else max(needed, growth)
+        needed = needed if low > 0 and value > tolerance else max(needed, growth)
     apart = [finding.share for finding in findings if finding.apart]
     return Dependence(
         _odds_times(gain, value),
@@ -169,6 +169,17 @@ def _strongest(findings: list[Finding], tolerance: float) -> tuple[Finding, floa
     highs = [f.share.bound(CONFIDENCE) for f in counted]
     deciding = lows if max(lows) > tolerance else highs
     return counted[deciding.index(max(deciding))], max(lows), max(highs)
+
+
+def _growth_to_settle(value: float, low: float, high: float, tolerance: float) -> float:
+    """Return by what factor the data must grow for the interval to leave the tolerance.
+
+    It narrows with the root of the number of images. An estimate that may be luck is taken to be.
+    """
+    truth = value if low > 0 else 0.0
+    width = value - low if truth > tolerance else high - value
+    # Half as much again makes it likely, and no amount settles an effect at the very tolerance.
+    return (1.5 * width / max(abs(truth - tolerance), tolerance / 4)) ** 2
 
 
 def _balancing_gain(values: Tensor) -> float:

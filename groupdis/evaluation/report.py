@@ -20,10 +20,10 @@ from groupdis.training import runs
 
 LABELS = {
     "psnr": "reconstruction PSNR, dB",
-    "psnr_pca": "by PCA with as many dimensions, dB",
+    "psnr_pca": "the same for PCA with as many dimensions, dB",
     "swap_psnr": "swap against its true image, dB",
-    "fellow_swap_psnr": "with a fellow member's group code, dB (should be close)",
-    "stranger_swap_psnr": "with another group's code, dB (should be lower)",
+    "fellow_swap_psnr": "ours with a fellow's group code, dB (should be close)",
+    "stranger_swap_psnr": "ours with another group's code, dB (should be lower)",
     "transition_psnr": "decode(transition(encode(x), a)), dB",
     "reencoded_psnr": "decode(encode(a(x))), dB",
     **{

@@ -63,8 +63,9 @@ def verdict(
     worst, code = strongest(leaks), f"the {OTHER[home]} code"
     found = worst.found
     size = (
-        f"Where {code} depends most on {worst.subject}, that explains {found.effect:.1%} of its "
-        f"variance (interval {found.low:.1%} to {found.high:.1%}, from {found.images:,} images). "
+        f"In the part of that code that depends on it most, {worst.subject} explains "
+        f"{found.effect:.1%} of the variance "
+        f"(interval {found.low:.1%} to {found.high:.1%}, from {found.images:,} images). "
         f"The tolerance is {TOLERANCE:.0%}."
     )
     if worst.result == "fail":
@@ -78,7 +79,8 @@ def verdict(
         advice = _more_data(max(max(x.needed, 1.5 * x.images) for x in unsettled))
     else:
         tested = ", ".join(leak.subject for leak in leaks)
-        reason = f"{code} keeps out {tested}. {size}"
+        constant = "It does not vary within groups." if home == "instance" else "It does not vary."
+        reason = f"{code} keeps out {tested}. {size if found.form else constant}"
         if not all(leak.found.each_group for leak in leaks):
             reason += f" {SMALL_GROUPS}"
         advice = _GIVE_A_FACTOR if worst.factor == WHAT_VARIES else ""
@@ -107,5 +109,5 @@ def _more_data(needed: float) -> str:
     step = 10 ** (int(math.log10(needed)) - 1)
     return (
         f"About {math.ceil(needed / step) * step:,} held-out images, in groups of these sizes, "
-        "would settle it. Give them to `groupdis evaluate`."
+        "would probably settle it. Give them to `groupdis evaluate`."
     )
