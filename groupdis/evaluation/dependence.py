@@ -26,6 +26,7 @@ CONFIDENCE = 0.95  # of each end of the interval
 
 _FALSE_ALARMS = 0.05  # how often luck may make any of the further searches count
 _MARGIN = 3  # standard deviations of bad luck, in spite of which a clear leak must show
+_SPARE = 2  # times the least data on which a clear leak would show, so that a pass is likely
 _FEW_CLASSES = 32  # that get an indicator each; more are told apart as cells
 
 
@@ -127,7 +128,7 @@ def _measured(code: Code, target: Target) -> Dependence:
     power = _Power(first, dimensions, tolerance, pooled=code.folds.within)
     growth = power.growth_to_find(clear)
     if not findings:
-        return Dependence(0.0, 0.0, 1.0, images, images * growth)
+        return Dependence(0.0, 0.0, 1.0, images, images * _SPARE * growth)
 
     best, low, high = _strongest(findings, tolerance)
     value = min(max(best.share.value, low), high)
@@ -137,7 +138,7 @@ def _measured(code: Code, target: Target) -> Dependence:
     )
     if growth > 1 and not ruled_out:  # a clear leak could have been missed
         high = max(high, power.least_found(clear))
-        needed = needed if low > 0 and value > tolerance else max(needed, growth)
+        needed = needed if low > 0 and value > tolerance else max(needed, _SPARE * growth)
     apart = [finding.share for finding in findings if finding.apart]
     return Dependence(
         _odds_times(gain, value),

@@ -57,7 +57,8 @@ def waves(values: Tensor, count: int = _WAVES) -> Tensor:
     The first follows the value, the second its distance from the median, and so on.
     """
     columns = values.T.float().contiguous()
-    ordered, order = columns.sort(1)
+    order = torch.from_numpy(columns.numpy().argsort(1))  # several times as fast as torch's
+    ordered = columns.gather(1, order)
     positions = torch.arange(len(values), dtype=torch.int32).expand_as(order)
     rises = ordered.diff(dim=1, prepend=ordered[:, :1]) > 0
     # Equal values share a rank.
@@ -92,15 +93,18 @@ def bumps(points: Tensor) -> Tensor:
     return (distances / -distances.mean()).exp_()
 
 
-def quadratics(white: Tensor, sample: Tensor, functions: Tensor) -> Tensor:
-    """Products of the few axes whose covariance changes most with `functions` among `sample`.
+def covariance_changes(white: Tensor, functions: Tensor) -> Tensor:
+    """Return how the covariance of the code changes with each function, summed over the rows."""
+    changes = [(white * column[:, None]).T @ white for column in (functions - functions.mean(0)).T]
+    return torch.stack(changes)
 
-    This is sliced average variance estimation (Cook and Weisberg).
+
+def quadratics(white: Tensor, changes: Tensor) -> Tensor:
+    """Products of the few axes that `covariance_changes` found to change most.
+
+    This is sliced average variance estimation.
     """
-    changes = (
-        (sample * column[:, None]).T @ sample for column in (functions - functions.mean(0)).T
-    )
-    axes = torch.linalg.eigh(sum(change @ change for change in changes)).eigenvectors
+    axes = torch.linalg.eigh(changes.flatten(0, 1).T @ changes.flatten(0, 1)).eigenvectors
     along = (white @ axes[:, -_CHANGING_AXES:]).clamp(-_FARTHEST, _FARTHEST)
     first, second = torch.triu_indices(along.shape[1], along.shape[1])
     pairs = along[:, first] * along[:, second]

@@ -14,6 +14,7 @@ from groupdis.evaluation.searches import FEWEST_ROWS, Target
 OTHER = {"instance": "group", "group": "instance"}
 MOST_JUDGED = 10_000
 WHAT_VARIES = "what varies within groups"  # the instance code, which stands in for unknown factors
+_FIRST_ROWS, _FIRST_VALUES = 2_500, 80_000
 _MOST_RARE_CLASSES = 3
 
 
@@ -37,6 +38,10 @@ class Leak(NamedTuple):
         return "pass" if self.found.high < TOLERANCE else "not measured"
 
     @property
+    def settled(self) -> bool:
+        return self.result == "fail" or (self.result == "pass" and self.found.each_group)
+
+    @property
     def subject(self) -> str:
         return self.factor if self.factor == WHAT_VARIES else f"“{self.factor}”"
 
@@ -58,6 +63,22 @@ def find_leaks(
     Also return the names of the factors that do not vary there, of which nothing can be said.
     """
     rows = judged_rows(torch.arange(len(codes[home])) if rows is None else rows, ids)
+    # Time grows with rows and dimensions, so large codes get all the rows only if they need them.
+    sample = judged_rows(rows, ids, max(_FIRST_ROWS, _FIRST_VALUES // codes[OTHER[home]].shape[1]))
+    leaks, untested = _leaks(home, codes, ids, factors, group_title, sample)
+    if len(sample) < len(rows) and (untested or not all(leak.settled for leak in leaks)):
+        return _leaks(home, codes, ids, factors, group_title, rows)
+    return leaks, untested
+
+
+def _leaks(
+    home: str,
+    codes: Mapping[str, Tensor],
+    ids: Tensor | None,
+    factors: Mapping[str, Factor],
+    group_title: str,
+    rows: Tensor,
+) -> tuple[list[Leak], list[str]]:
     groups = None if ids is None else ids[rows]
     searcher = Searcher(codes[OTHER[home]][rows], groups if home == "instance" else None)
     targets = {
@@ -85,15 +106,15 @@ def find_leaks(
     return leaks, untested
 
 
-def judged_rows(rows: Tensor, ids: Tensor | None) -> Tensor:
-    """Return at most MOST_JUDGED of `rows`. If some must go, images without a fellow go first."""
-    if ids is not None and len(rows) > MOST_JUDGED:
+def judged_rows(rows: Tensor, ids: Tensor | None, most: int = MOST_JUDGED) -> Tensor:
+    """Return at most `most` of `rows`. If some must go, images without a fellow go first."""
+    if ids is not None and len(rows) > most:
         _, groups, sizes = ids[rows].unique(return_inverse=True, return_counts=True)
         if (accompanied := sizes[groups] > 1).sum() >= FEWEST_ROWS:
             rows = rows[accompanied]
-    if len(rows) <= MOST_JUDGED:
+    if len(rows) <= most:
         return rows
-    return rows[sample_rows(len(rows), None if ids is None else ids[rows], MOST_JUDGED)]
+    return rows[sample_rows(len(rows), None if ids is None else ids[rows], most)]
 
 
 def _rare_classes(values: Tensor, known: Tensor) -> Iterator[Tensor]:

@@ -31,7 +31,8 @@ def retrieval(codes: Tensor, groups: Tensor) -> tuple[float, float]:
     """
     order = torch.randperm(len(codes), generator=torch.Generator().manual_seed(0))  # breaks ties
     codes, groups = (codes - codes.mean(0))[order].float(), groups[order]
-    ranking = torch.cdist(codes, codes).fill_diagonal_(math.inf).argsort(1)[:, :-1]
+    distances = torch.cdist(codes, codes).fill_diagonal_(math.inf)
+    ranking = torch.from_numpy(distances.numpy().argsort(1)[:, :-1])
     hits = groups[ranking] == groups[:, None]
     hits = hits[hits.any(1)].float()
     precision = hits.cumsum(1) / torch.arange(1, len(codes))

@@ -138,9 +138,10 @@ class _Covariances(NamedTuple):
 
     def best(self, spans: list[Span], pooled: bool) -> Tensor:
         code, folds, scores = self.code, self.code.folds, []
-        for fold in range(len(spans)):
-            fitted = folds.folds[folds.compared] != fold
-            made = features.quadratics(code.deviations, code.linear[fitted], self.functions[fitted])
+        parts = folds.split(code.linear), folds.split(self.functions)
+        changes = torch.stack(list(map(features.covariance_changes, *parts)))
+        for fold, others in enumerate(changes.sum(0) - changes):
+            made = features.quadratics(code.deviations, others)
             scores.append(_Family(code.unit(made)[:, None], folds).best(spans, pooled)[:, fold])
         return torch.stack(scores, dim=1)
 
