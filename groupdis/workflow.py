@@ -55,7 +55,9 @@ def train(
 ) -> Any:
     """Train on anything that `load_images` takes, and return the model.
 
-    With `out`, the run and its report are saved there. Further keywords are the model's
+    With `out`, the run and its report are saved there. `circular` is as in `load_images`.
+
+    Further keywords are the model's
     `instance_dims`, `group_dims`, `latent`, `beta` or other `arguments`, and a recipe's settings.
     """
     if not isinstance(data, ImageSet):

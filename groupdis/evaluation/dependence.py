@@ -111,11 +111,8 @@ def _spread_differs(code: Code, target: Target) -> bool:
 
 
 def _measured(code: Code, target: Target) -> Dependence:
-    images, rows, dimensions = (
-        len(target.values),
-        int(code.folds.compared.sum()),
-        code.white.shape[1],
-    )
+    images, rows = len(target.values), int(code.folds.compared.sum())
+    dimensions = code.white.shape[1]
     if not dimensions and rows >= FEWEST_ROWS:  # it does not vary, so it depends on nothing
         return Dependence(0.0, 0.0, 0.0, images, images)
     gain = _balancing_gain(target.values)
