@@ -83,6 +83,7 @@ def test_leaks_of_three_times_the_tolerance_fail():
         (("group", None, 2000, 10, False, 256), "pass"),
         (("group", "rotated", 2000, 10, False, 256), "fail"),
         (("group", "rotated", 2000, 1000, False, 256), "not measured"),
+        (("group", "rotated", 200, 2, False, 256), "not measured"),
         (("continuous", "spread", 2000, 1000, False, 2), "not measured"),
     ],
 )

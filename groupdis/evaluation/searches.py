@@ -174,7 +174,8 @@ def search(code: Code, target: Target) -> Iterator[Finding]:
     if numeric and functions.shape[1] == count:
         # The target has too many columns for curves of them all, so one of those is searched for.
         yield from _held_out(code, {_CURVE: _Family(features.waves(values), folds)}, code.linear)
-    yield _direct(code, simple, apart=False)._replace(complete=every.shape[1] == 1)
+    complete = every.shape[1] == 1 and code.linear.shape[1] == code.white.shape[1]
+    yield _direct(code, simple, apart=False)._replace(complete=complete)
     yield _nearest(code, simple if numeric else values)
     pairs = (folds.pieces[folds.compared].diff() == 0).sum()
     if code.grouped and few.shape[1] and pairs >= FEWEST_ROWS:
