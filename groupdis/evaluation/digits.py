@@ -102,7 +102,7 @@ class Reader:
 
     def __init__(self, train: Digits) -> None:
         generator, count = torch.Generator().manual_seed(0), len(train.images)
-        steps, size = 500 + count // 40, 64
+        steps, size = 500 + count // 20, 64
         epochs = [
             torch.randperm(count, generator=generator) for _ in range(steps * size // count + 1)
         ]
