@@ -13,14 +13,15 @@ from torch import Tensor
 
 from groupdis import ops
 from groupdis.data.factors import is_known
+from groupdis.evaluation.features import varying, whitened
 from groupdis.evaluation.probes import chance, score
 
 _BINS = 20
 
 
-def varying(codes: Tensor) -> Tensor:
-    """Mark the dimensions that are not constant."""
-    return (codes != codes[:1]).any(0)
+def dimensions_in_use(codes: Tensor) -> int:
+    """Count the directions in which codes vary. Dimensions that repeat each other count once."""
+    return whitened(codes).shape[1]
 
 
 def retrieval(codes: Tensor, groups: Tensor) -> tuple[float, float]:
@@ -30,7 +31,8 @@ def retrieval(codes: Tensor, groups: Tensor) -> tuple[float, float]:
     """
     order = torch.randperm(len(codes), generator=torch.Generator().manual_seed(0))  # breaks ties
     codes, groups = (codes - codes.mean(0))[order].float(), groups[order]
-    ranking = torch.cdist(codes, codes).fill_diagonal_(math.inf).argsort(1)[:, :-1]
+    distances = torch.cdist(codes, codes).fill_diagonal_(math.inf)
+    ranking = torch.from_numpy(distances.numpy().argsort(1)[:, :-1])
     hits = groups[ranking] == groups[:, None]
     hits = hits[hits.any(1)].float()
     precision = hits.cumsum(1) / torch.arange(1, len(codes))

@@ -1,0 +1,132 @@
+"""The statistic: the share of a score's variance that some functions explain, and its interval."""
+
+from collections.abc import Iterator
+from statistics import NormalDist
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from groupdis.evaluation.folds import numbered
+
+_FEW_CELLS = 16  # up to which a product for each cell beats a pass for each column
+_CANDIDATES = torch.linspace(0, 1, 4001, dtype=torch.float64) ** 2  # finest near 0
+
+
+def products(left: Tensor, right: Tensor) -> Tensor:
+    """Return the inner products (blocks, K, K) of the functions of two families, block by block."""
+    if left.shape[2] == 1:
+        return (left * right).sum(0)[..., None]
+    return left.permute(1, 2, 0) @ right.transpose(0, 1)
+
+
+class Span:
+    """Uncorrelated unit `functions` (rows, P), with coefficients of their own in each of `cells`.
+
+    For a score s, the explained variance is the U-statistic of HSIC with linear kernels,
+
+        sum over cells of  1 / (size - 1)  sum over i != j of  s_i s_j <f_i, f_j>.
+
+    No row is paired with itself, so its mean is 0 under independence however many functions there
+    are. With one constant function and groups as cells, the share is the intraclass correlation.
+    """
+
+    def __init__(self, functions: Tensor, cells: Tensor) -> None:
+        self.functions, self.cells = functions, numbered(cells)
+        self.sizes = self.cells.bincount()
+        self.paired = (self.sizes > 1)[self.cells]
+        self._weights = (self.sizes > 1) / (self.sizes - 1).clamp(min=1)
+        self._own = self._weights[self.cells] * functions.square().sum(1)
+        self._order = self.cells.argsort(stable=True)
+
+    def shares(self, scores: Tensor) -> Tensor:
+        """Return the explained share of the variance of each column."""
+        squares = scores.square()
+        few = scores.shape[1] < self.functions.shape[1]
+        if few and len(self.sizes) > _FEW_CELLS:
+            parts = self._sums(self.functions, scores)
+            pairs = torch.stack([part.square_().sum() for part in parts])
+        else:
+            parts = self._sums(scores, self.functions)
+            pairs = sum((part.square_().sum(0) for part in parts), torch.zeros(()))
+        return (pairs - self._own @ squares) / (self.paired.float() @ squares).clamp(min=1e-12)
+
+    def moments(self, family: Tensor) -> tuple[Tensor, Tensor]:
+        """Return S and D, for which a block's mix w has the explained variance w'(S'S - D)w."""
+        flat = family.flatten(1)
+        sums = torch.cat(list(self._sums(flat, self.functions))).unflatten(1, family.shape[1:])
+        return sums, products(family * self._own[:, None, None], family)
+
+    def predictions(self, score: Tensor) -> Tensor:
+        """Return what the other rows of its cell let one expect of each row's score."""
+        terms = self.functions * score[:, None]
+        sums = terms.new_zeros(len(self.sizes), terms.shape[1]).index_add_(0, self.cells, terms)
+        return ((sums[self.cells] - terms) * self.functions).sum(1) * self._weights[self.cells]
+
+    def shares_of_folds(self, scores: Tensor, folds: Tensor) -> float:
+        """Return the explained share if each row counts with the column of its fold alone."""
+        own = (F.one_hot(folds, scores.shape[1]) * self.paired[:, None]) * scores
+        expected = torch.stack([self.predictions(score) for score in scores.T], dim=1)
+        return ((own * expected).sum() / own.square().sum().clamp(min=1e-12)).item()
+
+    def unevenness(self) -> float:
+        """Return the functions' variance where they vary in a cell, over their pooled one."""
+        rows, cells = self.functions[self._order], self.cells[self._order]
+        lags = [(rows[k:] * rows[:-k]).sum(1)[cells[k:] == cells[:-k]] for k in range(1, 9)]
+        return max(1.0, torch.cat(lags).square().mean().nan_to_num().item() / rows.shape[1])
+
+    def _sums(self, values: Tensor, factors: Tensor) -> Iterator[Tensor]:
+        """Yield the weighted sums, over each cell, of `values` times each column of `factors`."""
+        factors = factors * self._weights.sqrt()[self.cells, None]
+        if len(self.sizes) <= _FEW_CELLS:
+            for rows in self._order.split(self.sizes.tolist()):
+                yield factors[rows].T @ values[rows]
+            return
+        starts, values = self.sizes.cumsum(0) - self.sizes, values.contiguous()
+        for column in factors[self._order].T.contiguous():
+            yield F.embedding_bag(
+                self._order, values, starts, mode="sum", per_sample_weights=column
+            )
+
+
+class Share(NamedTuple):
+    """An estimated share of variance."""
+
+    value: float
+    noise: float  # its standard deviation under independence, from the permutations
+    rows: float  # independent ones
+    luck: float = 0.0  # the noise by which a claim that the share is above 0 is judged
+
+    @classmethod
+    def against_null(
+        cls, values: Tensor, rows: int, scale: float = 1.0, folded: bool = False
+    ) -> "Share":
+        """`values` are the statistic of the rows as they are, and then of their permutations.
+
+        With `folded`, each fold helped to choose the others' function. A chance agreement of two
+        folds then counts twice, which permuting the scores does not show.
+        """
+        values = scale * (values - values[1:].mean())
+        noise = values[1:].std().item()
+        # A null with a long tail, as of a rare class, reaches further than its deviation says.
+        tail = values[1:].max().item() / NormalDist().inv_cdf(1 - 0.5 / len(values))
+        return cls(values[0].item(), noise, rows, max(noise, tail) * (2**0.5 if folded else 1))
+
+    def estimate(self, truth: Tensor | float, z: float) -> Tensor:
+        """Return the estimate that lies `z` standard deviations from a true share of `truth`.
+
+        Its variance is the null's and that of an R², (1 - truth)² (noise² + 4 truth / rows). The
+        step is taken on the scale of that root, on which the estimate is nearly normal.
+        """
+        truth = torch.as_tensor(truth, dtype=torch.float64)
+        root = (self.noise**2 + 4 * truth / self.rows).sqrt()
+        moved = (root + 2 * z * (1 - truth) / self.rows).clamp(min=0)
+        return truth + (moved**2 - root**2) * self.rows / 4
+
+    def bound(self, probability: float) -> float:
+        """Return the share that the true one lies below with this probability."""
+        z = NormalDist().inv_cdf(probability)
+        judged = self if z > 0 else self._replace(noise=self.luck)
+        below = judged.estimate(_CANDIDATES, -z) <= min(max(self.value, 0), 1)
+        return _CANDIDATES[max(0, int(below.cummin(0).values.sum()) - 1)].item()
