@@ -20,7 +20,7 @@ Phase = Callable[[Any], Losses]
 
 # encode and decode work through runs of about this many image values, which bounds their memory
 # and is long enough for efficient products.
-_RUN_VALUES = {"cpu": 1 << 19, "other": 1 << 25}
+_RUN_VALUES = {"cpu": 3 << 18, "other": 1 << 25}
 
 
 def as_network(network: Network | dict) -> Network:
@@ -180,8 +180,9 @@ class Model(nn.Module):
 
         def encode(run: Tensor) -> Tensor:
             if run.dtype is torch.uint8:
-                return (core or self.to_latent)(run.to(like.device).to(like.dtype).div_(255))
-            if len(run):
+                rows = torch.arange(run.shape[0], device=like.device)
+                run = ops.gather_images(run.to(like.device), rows, dtype=like.dtype)
+            elif len(run):
                 low, high = (bound.item() for bound in run.detach().aminmax())
                 if not -1e-3 <= low <= high <= 1 + 1e-3:  # resampling may overshoot by a rounding
                     raise ValueError(f"float images must lie in [0, 1], got [{low}, {high}]")
