@@ -2,7 +2,7 @@
 
 import platform
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import pytest
@@ -10,6 +10,7 @@ import torch
 
 from benchmarks.measure import DEVICE, Job, Race
 from groupdis.ops._native import instruction_set
+from groupdis.training.memory import freed_memory_kept
 
 _tables: dict[str, list[dict[str, str]]] = defaultdict(list)
 
@@ -23,6 +24,13 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
 def _fresh_start() -> None:
     torch.manual_seed(0)
     torch.compiler.reset()  # or torch.compile would stop specialising to each size
+
+
+@pytest.fixture(autouse=True)
+def _one_allocator() -> Iterator[None]:
+    """Every rival keeps its freed memory, as our trainer does, so none pays for page faults."""
+    with freed_memory_kept():
+        yield
 
 
 @pytest.fixture
