@@ -68,7 +68,8 @@ def test_a_folder_of_files(count: int, tmp_path: Path, row: Callable) -> None:
 
 def test_more_data_than_private_memory(tmp_path: Path, row: Callable) -> None:
     cap, count = 2_000_000_000, 250_000
-    images = np.broadcast_to(np.arange(64, dtype=np.uint8), (count, 3, 64, 64))
+    ramps = np.add.outer(np.arange(count), np.arange(64)).astype(np.uint8)
+    images = np.broadcast_to(ramps[:, None, None], (count, 3, 64, 64))
     np.savez(tmp_path / "data.npz", images=images, groups=np.arange(count) // 6)
     seconds, _ = python(
         *GROUPDIS,

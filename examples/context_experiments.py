@@ -16,9 +16,9 @@ import torch
 from sklearn.decomposition import PCA
 
 from groupdis import Trainer, commands, recipes
+from groupdis._files import signed_json, write_files, write_picture
 from groupdis.evaluation import context, plots
 from groupdis.evaluation.probes import Labelled, linear_probe
-from groupdis.training import runs
 
 # A folder's name, a title, the recipe, and the model's arguments.
 NETWORKS: list[tuple[str, str, Callable[..., Trainer], dict]] = [
@@ -66,7 +66,7 @@ def main(job: commands.Job, data: Path | None, download: bool, latents: tuple[in
             paths[title] = context.orbits(trainer.model, test.images[one_of_each])
             if name in ("context", "paper"):
                 moves = context.transition_grid(trainer.model, test.images[:5] / 255)
-                moves.save(part.out / "transitions.png")
+                write_picture(part.out / "transitions.png", moves)
         if not codes:
             continue
         for title, method in methods.items():
@@ -78,11 +78,13 @@ def main(job: commands.Job, data: Path | None, download: bool, latents: tuple[in
             accuracy = linear_probe(*map(Labelled, projected, (train.labels, test.labels)))
             scores.setdefault(title, {})[latent] = {"linear_probe": accuracy}
             codes[title] = projected[1][:SHOWN]
-        plots.embeddings(codes, test.labels[:SHOWN]).savefig(job.out / f"embeddings-{latent}.png")
-        plots.orbit_paths(paths, test.labels[one_of_each], 3).savefig(
-            job.out / f"orbits-{latent}.png"
-        )
-        runs.write_json(job.out / "scores.json", scores)
+        figures = {
+            "embeddings": plots.embeddings(codes, test.labels[:SHOWN]),
+            "orbits": plots.orbit_paths(paths, test.labels[one_of_each], 3),
+        }
+        for name, figure in figures.items():
+            write_picture(job.out / f"{name}-{latent}.png", figure)
+        write_files({job.out / "scores.json": signed_json(scores)})
 
     for measure in ("linear_probe", "psnr", "orbit_turn"):
         rows = {

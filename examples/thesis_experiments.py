@@ -15,10 +15,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from groupdis import commands, recipes
+from groupdis._files import signed_json, write_files, write_picture
 from groupdis.data import ImageSet
 from groupdis.evaluation import digits, plots, write_report
 from groupdis.models import GroupModel
-from groupdis.training import runs
 
 # By folder: the preset, the model's arguments, and what a group's members share.
 MODELS: dict[str, tuple[str, dict[str, Any], str]] = {
@@ -120,8 +120,8 @@ def main(job: commands.Job, data: Path | None, download: bool, only: tuple[str, 
             title = f"{name}, dropout {dropout}"
             curves[title] = questions(trainer.model, colored, steps=steps, dropout=dropout)
             tables["questions"][title] = {q: curve[1][-1] for q, curve in curves[title].items()}
-            plots.curves(dict(curves)).savefig(job.out / "learning_curves.png", dpi=110)  # type: ignore[arg-type]
-        runs.write_json(job.out / "scores.json", tables | {"curves": curves})
+            write_picture(job.out / "learning_curves.png", plots.curves(dict(curves)), dpi=110)  # type: ignore[arg-type]
+        write_files({job.out / "scores.json": signed_json(tables | {"curves": curves})})
     for title, rows in tables.items():
         commands.table(title, rows)
     commands.say(f"\nModels, reports and learning curves are in {job.out}.")

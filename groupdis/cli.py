@@ -8,31 +8,73 @@ from typing import Any
 import click
 
 import groupdis
-from groupdis import commands
-from groupdis.commands import PATH, POSITIVE, Job, device_option, plain_errors, say
+from groupdis import _files, commands
+from groupdis.commands import PATH, POSITIVE, Job, device_option, options, plain_errors, say
 
 run_argument = click.argument("run", type=PATH)
 data_argument = click.argument("data", type=PATH)
-circular_option = click.option(
-    "--circular",
-    multiple=True,
-    metavar="NAME[=PERIOD]",
-    help="A factor that is an angle, such as yaw or hour=24. Repeat for more. [period 360]",
+overwrite_option = click.option(
+    "--overwrite", is_flag=True, help="Replace even a file that groupdis did not write."
 )
+_COLUMN_OPTIONS = [
+    click.option("--path-column", metavar="NAME", help="A table's column of paths. [path]"),
+    click.option("--group-column", metavar="NAME", help="The groups' column or array. [group]"),
+]
+_FACTOR_OPTIONS = [
+    click.option(
+        "--factor",
+        multiple=True,
+        metavar="NAME=KIND",
+        help="Read a factor as classes or as numbers. Repeat for more. [by its values]",
+    ),
+    click.option(
+        "--circular",
+        multiple=True,
+        metavar="NAME[=PERIOD]",
+        help="A factor that is an angle, such as yaw or hour=24. Repeat for more. [period 360]",
+    ),
+]
+_PREPARATION_OPTIONS = [
+    click.option("--image-size", metavar="N|HxW", help="Resize to this. [up to 64 a side]"),
+    click.option("--channels", type=POSITIVE, metavar="N", help="[1 if all images are grey]"),
+    click.option(
+        "--fit",
+        type=click.Choice(["auto", "crop", "pad"]),
+        help="For other proportions. [auto: crop, unless over a third would be lost]",
+    ),
+    click.option(
+        "--bits", type=POSITIVE, metavar="N", help="In use in 16-bit files. [by the data]"
+    ),
+    click.option(
+        "--background",
+        type=click.Choice(["white", "black", "grey"]),
+        help="Behind what is transparent. [one that the drawings show on]",
+    ),
+]
 CHECK_FAILED = 3  # 1 is an error, and 2 a wrong flag
 
 
-def _periods(circular: tuple[str, ...]) -> dict[str, Any]:
-    parts = (text.rpartition("=") if "=" in text else (text, "", "360") for text in circular)
-    return {name: period for name, _, period in parts}
+def _reading(flags: dict[str, Any]) -> dict[str, Any]:
+    """Turn flags into keywords of `load_images`."""
+
+    def pairs(name: str, default: str) -> dict[str, str]:
+        texts = (text if "=" in text else f"{text}={default}" for text in flags.pop(name, ()))
+        return dict(text.rpartition("=")[::2] for text in texts)
+
+    if size := flags.pop("image_size", None):
+        if not re.fullmatch(r"\d+([x,]\d+)?", size.lower()):
+            raise ValueError(f"--image-size must look like 64 or 96x84, got {size!r}")
+        flags["size"] = [int(side) for side in re.findall(r"\d+", size)]
+    named = {"kinds": pairs("factor", ""), "circular": pairs("circular", "360")}
+    return flags | named
 
 
 def _load_for_use(run: Path, device: str = "cpu") -> Any:
     """Open a run whose codes the user is about to rely on."""
-    from groupdis.training import runs
+    from groupdis.training import results
 
-    model = runs.load(run, device)
-    runs.warn_of_failed_verdicts(run)
+    model = groupdis.load(run, device)
+    results.warn_of_failed_verdicts(run)
     return model
 
 
@@ -54,49 +96,36 @@ def main() -> None:
     default="aae",
     help="Only aae keeps the codes apart. context needs no groups. [aae]",
 )
-@click.option("--image-size", metavar="N|HxW", help="Crop and resize to this. [up to 64 a side]")
-@click.option("--channels", type=int, metavar="1|3", help="[1 if all images are grey]")
+@options(*_PREPARATION_OPTIONS, *_COLUMN_OPTIONS, *_FACTOR_OPTIONS)
 @click.option("--instance-dims", type=POSITIVE, metavar="N", help="The instance code's size. [16]")
 @click.option("--group-dims", type=POSITIVE, metavar="N", help="The group code's size. [16]")
 @click.option("--latent", type=POSITIVE, metavar="N", help="The context VAE's code size. [32]")
 @click.option("--beta", type=float, help="The KL's weight in mlvae, gvae and mean-vae. [1]")
-@circular_option
 @commands.training_command("groupdis")
-def train(
-    job: Job,
-    data: Path,
-    model: str,
-    image_size: str | None,
-    channels: int | None,
-    circular: tuple[str, ...],
-    **given: float,
-) -> None:
+def train(job: Job, data: Path, model: str, **flags: Any) -> None:
     """Train on DATA, and write the run and its report."""
     from groupdis import workflow
 
-    arguments = {name: value for name, value in given.items() if value is not None}
+    sizes = {name: flags.pop(name) for name in ("instance_dims", "group_dims", "latent", "beta")}
+    arguments = {name: value for name, value in sizes.items() if value is not None}
     taken = ["latent"] if model == "context" else ["instance_dims", "group_dims"]
     for name in arguments.keys() - {*taken, *["beta"] * model.endswith("vae")}:
         raise ValueError(f"--{name.replace('_', '-')} does not apply to --model {model}")
-    if image_size and not re.fullmatch(r"\d+([x,]\d+)?", image_size.lower()):
-        raise ValueError(f"--image-size must look like 64 or 96x84, got {image_size!r}")
-    sides = [int(side) for side in re.findall(r"\d+", image_size or "")]
-    images = groupdis.load_images(
-        data, size=(sides * 2)[:2] or None, channels=channels, circular=_periods(circular)
+    trainer, training, validation, lines = workflow.prepare(
+        data, model, arguments, job.settings, _reading(flags), job.out, job.resume
     )
-    trainer, training, validation = workflow.prepare(images, model, arguments, **job.settings)
-    say(f"Read {images.describe()}. Held out: {validation.describe(briefly=True)}.")
-    say(f"Network: {trainer.model.describe()}.")
+    say("\n".join(lines))
     if job.fit(trainer):
         found = groupdis.evaluate(trainer.model, training, validation)
         commands.report(job.out, found, trainer.model, validation or training)
 
 
-def _require_output(out: Path, suffixes: tuple[str, ...], *inputs: Path) -> None:
+def _require_output(out: Path, suffixes: tuple[str, ...], overwrite: bool, *inputs: Path) -> None:
     if out.suffix.lower() not in suffixes:
         raise ValueError(f"--out must end in {' or '.join(suffixes)}, got {out}")
     if out.exists() and any(path.exists() and out.samefile(path) for path in inputs):
         raise ValueError(f"--out would overwrite the input {out}")
+    _files.require_ours([] if overwrite else [out])
     out.parent.mkdir(parents=True, exist_ok=True)
 
 
@@ -104,15 +133,15 @@ def _require_output(out: Path, suffixes: tuple[str, ...], *inputs: Path) -> None
 @run_argument
 @data_argument
 @click.option("--out", type=PATH, required=True, help="An .npz or .csv file.")
-@device_option
+@options(*_COLUMN_OPTIONS, overwrite_option, device_option)
 @plain_errors
-def encode(run: Path, data: Path, out: Path, device: str) -> None:
+def encode(run: Path, data: Path, out: Path, overwrite: bool, device: str, **columns: Any) -> None:
     """Write the codes of each image in DATA, which needs no groups."""
     from groupdis import workflow
 
-    _require_output(out, (".npz", ".csv"), data)
-    arrays = workflow.encode(_load_for_use(run, device), data)
-    workflow.write_codes(out, arrays)
+    _require_output(out, (".npz", ".csv"), overwrite, data)
+    arrays = workflow.encode(_load_for_use(run, device), data, **columns)
+    workflow.write_codes(out, arrays, overwrite)
     say(f"Wrote the codes of {len(arrays['paths']):,} images to {out}")
 
 
@@ -120,11 +149,11 @@ def encode(run: Path, data: Path, out: Path, device: str) -> None:
 @run_argument
 @click.argument("images", type=PATH, nargs=-1, required=True)
 @click.option("--out", type=PATH, required=True, help="A .png or .jpg file.")
-@device_option
+@options(overwrite_option, device_option)
 @plain_errors
-def swap(run: Path, images: tuple[Path, ...], out: Path, device: str) -> None:
+def swap(run: Path, images: tuple[Path, ...], out: Path, overwrite: bool, device: str) -> None:
     """Decode each image's instance code with each one's group code."""
-    _require_output(out, (".png", ".jpg", ".jpeg"), *images)
+    _require_output(out, (".png", ".jpg", ".jpeg"), overwrite, *images)
     if len(images) > 64:
         raise ValueError(f"a grid takes at most 64 images, got {len(images)}")
     model = _load_for_use(run, device)
@@ -132,8 +161,8 @@ def swap(run: Path, images: tuple[Path, ...], out: Path, device: str) -> None:
         raise ValueError(f"{run} holds a {type(model).__name__}, which has no group code to swap")
     from groupdis.pictures import swap_grid
 
-    batch = groupdis.data.as_image_set(images, model.image_shape).images() / 255
-    swap_grid(model, batch, batch).save(out)
+    batch = groupdis.load_images(images, like=model).images() / 255
+    _files.write_picture(out, swap_grid(model, batch, batch), overwrite)
     say(f"{out} shows the top row's instance codes with the left column's group codes.")
 
 
@@ -143,28 +172,29 @@ def swap(run: Path, images: tuple[Path, ...], out: Path, device: str) -> None:
 @click.option(
     "--out", type=PATH, metavar="DIR", help="[RUN, or RUN/evaluation-N if it has a report]"
 )
-@circular_option
 @click.option(
     "--check", is_flag=True, help=f"Exit with {CHECK_FAILED} if a verdict fails, or none passes."
 )
-@device_option
+@options(*_COLUMN_OPTIONS, *_FACTOR_OPTIONS, overwrite_option, device_option)
 @plain_errors
 def evaluate(
-    run: Path, data: Path, out: Path | None, circular: tuple[str, ...], check: bool, device: str
+    run: Path, data: Path, out: Path | None, check: bool, overwrite: bool, device: str, **flags: Any
 ) -> None:
     """Measure the leak in each direction on DATA, and write a report."""
-    from groupdis.training import runs
+    from groupdis.data.folders import require_apart
+    from groupdis.training import results
 
     model = groupdis.load(run, device)
-    if out is None:
-        out = runs.new_report_folder(run)
-    elif (out / runs.CONFIG).exists() and not out.samefile(run):
-        raise ValueError(f"{out} holds another run; choose another --out")
-    channels, *size = model.image_shape
-    images = groupdis.load_images(data, size=size, channels=channels, circular=_periods(circular))
-    out.mkdir(parents=True, exist_ok=True)
-    found = groupdis.evaluate(model, images, run=run)
-    commands.report(out, found, model, found.tested, run)
+    out = out or results.new_report_folder(run)
+    with _files.locked(out):
+        if _files.is_ours(out / _files.CONFIG) and not out.samefile(run):
+            raise ValueError(f"{out} holds another run; choose another --out")
+        require_apart(out, data)
+        _files.require_ours([] if overwrite else results.report_files(out))
+        images = groupdis.load_images(data, like=model, **_reading(flags))
+        say("\n".join([f"Read {images.describe()}.", *images.details()]))
+        found = groupdis.evaluate(model, images, run=run)
+        commands.report(out, found, model, found.tested, run, overwrite)
     if check and not found.passed:
         sys.exit(CHECK_FAILED)
 
@@ -172,12 +202,15 @@ def evaluate(
 @main.command()
 @run_argument
 @click.option("--out", type=PATH, metavar="DIR", required=True, help="A folder for the two files.")
+@overwrite_option
 @plain_errors
-def export(run: Path, out: Path) -> None:
+def export(run: Path, out: Path, overwrite: bool) -> None:
     """Write the encoder and the decoder as ONNX files."""
     from groupdis.export import export_onnx
 
-    say("Wrote " + " and ".join(map(str, export_onnx(_load_for_use(run), out))))
+    model = _load_for_use(run)
+    say("Wrote " + " and ".join(map(str, export_onnx(model, out, overwrite))))
+    say(f"They take images prepared as {model.preparation.describe()}.")
 
 
 @main.command()

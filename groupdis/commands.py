@@ -21,6 +21,7 @@ import click
 from click.core import ParameterSource
 
 import groupdis
+from groupdis._files import CONFIG, as_path
 
 if TYPE_CHECKING:
     from groupdis.data import Digits, ImageSet
@@ -29,7 +30,14 @@ if TYPE_CHECKING:
 
 PRESETS = ("default", "thesis", "plain", "mlvae", "gvae", "mean-vae")
 POSITIVE = click.IntRange(min=1)
-PATH = click.Path(path_type=Path)
+
+
+class _Path(click.Path):
+    def convert(self, value: Any, *context: Any) -> Any:
+        return super().convert(as_path(value), *context)  # a shell leaves --out=~/run as it is
+
+
+PATH = _Path(path_type=Path)
 _NOT_REMEMBERED = ("out", "resume", "device", "download", "no_report", "tensorboard")
 _IN_SETTINGS = ("steps", "seed")  # a run's settings hold these, however it was started
 
@@ -56,6 +64,11 @@ _TRAINING_OPTIONS = [
     click.option("--no-report", is_flag=True, help="Skip evaluation and figures."),
     click.option("--tensorboard", is_flag=True, help="Log the losses to RUN/tensorboard."),
 ]
+
+
+def options(*decorators: Callable) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Add several options to a command, in this order."""
+    return lambda command: functools.reduce(lambda f, add: add(f), reversed(decorators), command)
 
 
 def say(text: str) -> None:
@@ -102,6 +115,7 @@ class Job:
     no_report: bool
     tensorboard: bool
     flags: dict[str, Any]  # saved with the run, for --resume
+    held: ExitStack  # the locks of its runs, until the command ends
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -112,10 +126,13 @@ class Job:
     def within(self, name: str) -> "Job":
         """Return the job of one run among several, which resumes if it has begun."""
         out = self.out / name
-        return replace(self, out=out, resume=self.resume and out.exists())
+        return replace(self, out=out, resume=self.resume and (out / CONFIG).exists())
 
     def fit(self, trainer: "Trainer") -> bool:
         """Train, and say whether this process should go on to report."""
+        from groupdis.training.trainer import claimed
+
+        self.held.enter_context(claimed(self.out, self.resume))
         trainer.notes["flags"] = self.flags
         say(f"{trainer.describe()}, into {self.out}.")
         start = time.perf_counter()
@@ -147,6 +164,7 @@ def training_command(name: str) -> Callable[[Callable[..., None]], Callable[...,
         @functools.wraps(command)
         def start(**options: Any) -> None:
             from groupdis.training.ranks import Ranks
+            from groupdis.training.trainer import claimed
 
             context = click.get_current_context()
             options |= Ranks().from_leader(lambda: _located(context, name))
@@ -156,13 +174,14 @@ def training_command(name: str) -> Callable[[Callable[..., None]], Callable[...,
             left_out = _NOT_REMEMBERED + _IN_SETTINGS
             flags = {n: options[n] for n in kept if n in options and n not in left_out}
             options["flags"] = json.loads(json.dumps(flags, default=os.path.abspath))
+            options["held"] = ExitStack()
             job = Job(**{field.name: options.pop(field.name) for field in fields(Job)})
-            with groupdis.ops.backend(job.backend):
+            with job.held, groupdis.ops.backend(job.backend):
+                # A folder of several runs has no config of its own to resume.
+                job.held.enter_context(claimed(job.out, job.resume and (job.out / CONFIG).exists()))
                 command(job, **options)
 
-        for option in reversed(_TRAINING_OPTIONS):
-            start = option(start)
-        return start
+        return options(*_TRAINING_OPTIONS)(start)
 
     return decorate
 
@@ -178,9 +197,7 @@ def _located(context: click.Context, name: str) -> dict[str, Any]:
         while out.exists():
             last, out = out, next(folders)
         out = last if resume else out
-    if not resume:
-        runs.require_unused(out)
-    config = runs.read_config(out) if (out / runs.CONFIG).exists() else {}
+    config = runs.read_config(out) if resume and (out / CONFIG).exists() else {}
     saved = {name: config["settings"][name] for name in _IN_SETTINGS if config}
     saved |= config.get("notes", {}).get("flags", {})
     return {"out": out} | {
@@ -223,6 +240,8 @@ def report(
     model: Any,
     images: "ImageSet | None",
     run: Path | None = None,
+    overwrite: bool = False,
 ) -> None:
     say(groupdis.evaluation.summary(evaluation))
-    say(f"The report is {groupdis.evaluation.write_report(folder, evaluation, model, images, run)}")
+    page = groupdis.evaluation.write_report(folder, evaluation, model, images, run, overwrite)
+    say(f"The report is {page}")

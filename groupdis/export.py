@@ -1,17 +1,25 @@
 """A model's encoder and decoder as ONNX files, which need neither groupdis nor PyTorch."""
 
 import copy
+import json
 import logging
 import warnings
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
 from groupdis import ops
-from groupdis._files import write_atomically
+from groupdis._boundary import boundary
+from groupdis._files import WRITER, PathLike, as_path, require_ours, write_files
 from groupdis.models import Model
+
+_RESIZING = (
+    "They are resized as bytes by Pillow's bicubic filter, and then divided by 255. A crop is "
+    "PIL.ImageOps.fit; padding centres the whole picture on the median colour of its edge."
+)
 
 
 class _Encoder(nn.Module):
@@ -28,30 +36,31 @@ class _Decoder(_Encoder):
         return self.model.to_images(torch.cat(codes, dim=1))
 
 
-def export_onnx(model: Model, folder: Path | str) -> list[Path]:
+@boundary
+def export_onnx(model: Model, folder: PathLike, overwrite: bool = False) -> list[Path]:
     """Write encoder.onnx and decoder.onnx, for float32 batches of any size.
 
-    Their inputs and outputs are `images`, (N, C, H, W) in [0, 1], and the codes by name.
+    Their inputs and outputs are `images`, (N, C, H, W) in [0, 1], and the codes by name. Their
+    metadata says how images are prepared: as JSON in "preparation", and in words.
     """
-    model, folder = copy.deepcopy(model).to("cpu", torch.float32).eval(), Path(folder)
+    model, folder = copy.deepcopy(model).to("cpu", torch.float32).eval(), as_path(folder)
+    paths = [folder / "encoder.onnx", folder / "decoder.onnx"]
+    require_ours([] if overwrite else paths)
     model.prune()
-    folder.mkdir(parents=True, exist_ok=True)
     images, names = torch.zeros(3, *model.image_shape), list(model.code_dims)
     codes = [torch.zeros(3, size) for size in model.code_dims.values()]
     batch = {0: torch.export.Dim("batch")}
-    files = {
-        folder / "encoder.onnx": _onnx(_Encoder(model), [images], (batch,), ["images"], names),
-        folder / "decoder.onnx": _onnx(
-            _Decoder(model), codes, ((batch,) * len(codes),), names, ["images"]
-        ),
-    }
-    for path, content in files.items():
-        write_atomically(path, content)
-    return list(files)
+    contents = [
+        _onnx(_Encoder(model), [images], (batch,), ["images"], names),
+        _onnx(_Decoder(model), codes, ((batch,) * len(codes),), names, ["images"]),
+    ]
+    folder.mkdir(parents=True, exist_ok=True)
+    write_files(dict(zip(paths, contents, strict=True)), overwrite)
+    return paths
 
 
 def _onnx(
-    module: nn.Module, example: Sequence[Tensor], shapes: tuple, inputs: list, outputs: list
+    module: _Encoder, example: Sequence[Tensor], shapes: tuple, inputs: list, outputs: list
 ) -> bytes:
     logger = logging.getLogger("torch.onnx")
     level = logger.level
@@ -73,4 +82,10 @@ def _onnx(
     assert program is not None
     for node in program.model.graph:
         node.metadata_props.clear()  # tracebacks, with the paths of this machine
+    preparation = module.model.preparation
+    program.model.producer_name = WRITER
+    program.model.metadata_props.update(
+        preparation=json.dumps(asdict(preparation)),
+        preparation_in_words=f"Images are {preparation.describe()}. {_RESIZING}",
+    )
     return program.model_proto.SerializeToString()

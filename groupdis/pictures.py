@@ -19,10 +19,15 @@ def psnr(pairs: Iterable[tuple[Tensor, Tensor]]) -> float:
     return -10 * math.log10(error / count) if error else math.inf
 
 
+def as_rgb(images: Tensor) -> Tensor:
+    """Red, green and blue show the first, middle and last third of the channels."""
+    return torch.nn.functional.adaptive_avg_pool3d(images[:, None], (3, None, None))[:, 0]
+
+
 def grid(rows: Sequence[Tensor]) -> Image.Image:
-    """Lay out rows of images (N, C, H, W) in [0, 1], grey or RGB, with grey lines between."""
-    cells = torch.stack([row.cpu().float() for row in rows])
-    cells = torch.nn.functional.pad(cells.expand(-1, -1, 3, -1, -1), (1, 1, 1, 1), value=0.25)
+    """Lay out rows of images (N, C, H, W) in [0, 1], with grey lines between."""
+    cells = torch.stack([as_rgb(row.cpu().float()) for row in rows])
+    cells = torch.nn.functional.pad(cells, (1, 1, 1, 1), value=0.25)
     sheet = cells.permute(0, 3, 1, 4, 2).flatten(2, 3).flatten(0, 1)
     picture = Image.fromarray(sheet.mul(255).round().byte().numpy())
     zoom = 2 if max(cells.shape[3:]) < 48 else 1

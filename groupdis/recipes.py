@@ -7,11 +7,14 @@ of `Settings`, whose seed also decides the initial weights.
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from inspect import signature
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
+from groupdis._boundary import boundary
+from groupdis._room import exhaustion_explained
 from groupdis.data import (
     PAPER_ACTIONS,
     AugmentedImages,
@@ -24,18 +27,47 @@ from groupdis.data import (
 )
 from groupdis.data.actions import Action
 from groupdis.data.groups import require_usable
+from groupdis.data.imageset import require_varied
 from groupdis.data.source import Images, labels_for
-from groupdis.models import VAE, ContextVAE, GroupAAE, GroupModel, GroupVAE
-from groupdis.models.base import NETWORK
+from groupdis.models import VAE, ContextVAE, GroupAAE, GroupVAE, Model
+from groupdis.models.base import NETWORK, as_network
 from groupdis.nn import Network
-from groupdis.training import Settings, Trainer
-from groupdis.training.trainer import AnyModel
+from groupdis.training import Settings, Trainer, room
+from groupdis.training.ranks import Ranks
+from groupdis.training.settings import resolve_device
 
 Preset = TypeVar("Preset")
 
 
+class Recipe(NamedTuple):
+    """All that makes a trainer. Nothing is built yet, and no pixel has been looked at."""
+
+    build: partial[Any]
+    source: Source
+    settings: Settings
+
+    def require_room(self) -> None:
+        given = signature(self.build).parameters
+        latent = sum(
+            given[n].default for n in ("instance_dims", "group_dims", "latent") if n in given
+        )
+        network, device = as_network(given["network"].default), resolve_device(self.settings.device)
+        room.require_room_to_train(self.source, network, latent, device, Ranks().count)
+
+    @exhaustion_explained(room.ADVICE)
+    def trainer(self) -> Trainer[Any]:
+        source = self.source
+        self.require_room()
+        if not isinstance(source, ColoredImages):
+            preparation = source.image_set.preparation if source.image_set else None
+            require_varied(source.images, source.stored_rows, preparation)
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(self.settings.seed)
+            return Trainer(self.build(source.image_shape), source, self.settings)
+
+
 class GroupPreset(NamedTuple):
-    build: Callable[..., GroupModel]
+    build: Callable[..., Model]
     layout: tuple[int, int]  # groups in a batch, and members of each
     settings: Settings
 
@@ -71,6 +103,7 @@ CONTEXT_PRESETS: dict[str, tuple[dict, Jitter | None]] = {
 }
 
 
+@boundary
 def grouped(
     images: Images,
     groups: Tensor | None = None,
@@ -83,6 +116,17 @@ def grouped(
 
     A tensor without `groups` must be grey, and is grouped by colouring it.
     """
+    return plan_grouped(images, groups, preset, model, batch_size, **settings).trainer()
+
+
+def plan_grouped(
+    images: Images,
+    groups: Tensor | None = None,
+    preset: str = "default",
+    model: dict[str, Any] | None = None,
+    batch_size: int | None = None,
+    **settings: Any,
+) -> Recipe:
     build, (count, members), defaults = _preset(GROUP_PRESETS, preset)
     size, arguments = batch_size or count * members, dict(model or {})
     if groups is None and isinstance(images, ImageSet):
@@ -103,9 +147,10 @@ def grouped(
         source = GroupedImages(images, groups, max(1, size // members), members, vary=few)
     if preset != "thesis":
         arguments = {"network": _fitted(NETWORK, source)} | arguments
-    return _trainer(partial(build, **arguments), source, _settings(defaults, source, 5, settings))
+    return Recipe(partial(build, **arguments), source, _settings(defaults, source, 5, settings))
 
 
+@boundary
 def context_vae(
     images: Images,
     actions: Sequence[Action] = PAPER_ACTIONS,
@@ -115,13 +160,25 @@ def context_vae(
     **settings: Any,
 ) -> Trainer[ContextVAE]:
     """Train on an `ImageSet` or uint8 `images` (N, C, H, W), and what `actions` make of them."""
+    return plan_context(images, actions, preset, model, batch_size, **settings).trainer()
+
+
+def plan_context(
+    images: Images,
+    actions: Sequence[Action] = PAPER_ACTIONS,
+    preset: str = "default",
+    model: dict[str, Any] | None = None,
+    batch_size: int = 64,
+    **settings: Any,
+) -> Recipe:
     arguments, jitter = _preset(CONTEXT_PRESETS, preset)
     source = AugmentedImages(images, actions, batch_size, jitter=jitter, views=jitter)
     arguments = {"network": _fitted(NETWORK, source)} | arguments | (model or {})
     build = partial(ContextVAE, actions=actions, **arguments)
-    return _trainer(build, source, _settings(_VAE_SETTINGS, source, 2, settings))
+    return Recipe(build, source, _settings(_VAE_SETTINGS, source, 2, settings))
 
 
+@boundary
 def vae(
     images: Images,
     augmented: bool = False,
@@ -140,7 +197,7 @@ def vae(
     )
     arguments: dict[str, Any] = {"network": _fitted(NETWORK, source)} | (model or {})
     build = partial(VAE, **arguments)
-    return _trainer(build, source, _settings(_VAE_SETTINGS, source, 2, settings))
+    return Recipe(build, source, _settings(_VAE_SETTINGS, source, 2, settings)).trainer()
 
 
 def _fitted(network: Network, source: Source) -> Network:
@@ -160,11 +217,3 @@ def _settings(defaults: Settings, source: Source, most: int, changes: dict[str, 
     """A preset's steps suit 10,000 images. More images get more, up to `most` times as many."""
     steps = round(defaults.steps * min(max(len(source) / 10_000, 1), most))
     return replace(replace(defaults, steps=steps), **changes)
-
-
-def _trainer(
-    build: Callable[..., AnyModel], source: Source, settings: Settings
-) -> Trainer[AnyModel]:
-    with torch.random.fork_rng([]):
-        torch.default_generator.manual_seed(settings.seed)
-        return Trainer(build(source.image_shape), source, settings)

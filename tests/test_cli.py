@@ -108,7 +108,7 @@ def test_using_a_run_warns_if_it_failed(saved, photos, tmp_path):
     with pytest.warns(UserWarning, match="It leaks."):
         groupdis.encode(copy, photos / "7/3.png")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("groupdis.export.export_onnx", lambda model, out: [out])
+        patch.setattr("groupdis.export.export_onnx", lambda model, out, overwrite: [out])
         assert "It leaks." in run("export", copy, "--out", tmp_path)
 
 

@@ -9,44 +9,10 @@ from PIL import Image
 from torch.utils.data import TensorDataset
 
 from groupdis import load_images, recipes
-from groupdis.data import Feed, pixels
+from groupdis.data import Feed, Preparation
 from groupdis.data.imageset import held_out
 
 RAMP = np.add.outer(np.arange(37) * 3, np.arange(53) * 2).astype(np.uint8)
-GREY = Image.fromarray(RAMP)
-
-
-def turned(path):
-    exif = Image.Exif()
-    exif[0x0112] = 6  # turn clockwise to show
-    GREY.rotate(90, expand=True).save(path, exif=exif, quality=98)
-
-
-SAVED = {
-    "palette.gif": GREY.save,
-    "palette.png": GREY.convert("P").save,
-    "rgba.PNG": GREY.convert("RGBA").save,
-    "grey and alpha.png": GREY.convert("LA").save,
-    "cmyk.jpg": lambda path: GREY.convert("CMYK").save(path, quality=98),
-    "cmyk.tif": GREY.convert("CMYK").save,
-    "sixteen.png": Image.fromarray(RAMP.astype(np.uint16) * 257).save,
-    "sixteen.tiff": Image.fromarray(RAMP.astype(np.uint16) * 257).save,
-    "floats.tif": Image.fromarray(RAMP / np.float32(255)).save,
-    "to 1020.pgm": lambda path: path.write_bytes(
-        b"P5 53 37 1020\n" + (RAMP.astype(int) * 4).astype(">u2").tobytes()
-    ),
-    "café.bmp": GREY.save,
-    "lossless.webp": lambda path: GREY.save(path, lossless=True),
-    "turned.JPEG": turned,
-    "larger.png": GREY.resize((106, 74)).save,
-}
-
-
-@pytest.mark.parametrize("name", SAVED)
-def test_every_way_to_save_a_picture_gives_that_picture(name, tmp_path):
-    SAVED[name](tmp_path / name)
-    loaded = load_images(tmp_path / name, size=(37, 53), channels=1).images()[0, 0]
-    assert (loaded.int() - torch.tensor(RAMP)).abs().max() <= 2
 
 
 @pytest.fixture
@@ -98,7 +64,7 @@ def test_arrays_archives_and_datasets_agree(tmp_path):
 def test_the_cache_spares_decoding_until_a_file_changes(folder, monkeypatch):
     load_images(folder)
     with monkeypatch.context() as patch:
-        patch.setattr(pixels, "fitted", None)
+        patch.setattr(Preparation, "apply", None)
         assert len(load_images(folder)) == 4
     before = (folder / "7/a.png").stat()
     Image.fromarray(RAMP + 9).save(folder / "7/a.png")
@@ -126,7 +92,7 @@ def test_validation_holds_out_whole_groups_where_there_are_enough():
 
 def test_groups_of_one_fill_little_of_a_batch_and_nobody_is_their_own_fellow():
     groups = torch.cat([torch.arange(200) // 2, torch.full((3000,), 100), 101 + torch.arange(900)])
-    source = recipes.grouped(torch.zeros(4100, 1, 4, 4, dtype=torch.uint8), groups).source
+    source = recipes.grouped(torch.randint(256, (4100, 1, 4, 4)).byte(), groups).source
     rows = source.plan(50, torch.Generator().manual_seed(0)).rows.view(50, 32, 2)
     assert torch.equal(groups[rows[..., 0]], groups[rows[..., 1]])
     assert ((rows[..., 0] == rows[..., 1]) == (groups[rows[..., 0]] > 100)).all()

@@ -37,8 +37,8 @@ def test_any_image_size_trains_encodes_and_decodes(network, shape, monkeypatch):
 @pytest.mark.parametrize(
     ("images", "message"),
     [
-        (IMAGES[:2].float(), r"must lie in \[0, 1\], got \[0.0, 255.0\]"),
-        (IMAGES[:2] / 127.5 - 1, r"got \[-1.0"),
+        (IMAGES[:2].float(), r"must lie in \[0, 1\], got values from 0 to 255"),
+        (IMAGES[:2] / 127.5 - 1, r"got values from -1"),
         (IMAGES[:2] * torch.nan, "nan"),
         (IMAGES[0], r"shape \(N, 1, 28, 28\)"),
         (IMAGES[:2].long(), "uint8, or floats"),

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import groupdis
+from groupdis._files import CONFIG, METRICS, REPORT
 from groupdis.evaluation import Evaluation, write_report
 from groupdis.training import runs
 from tests.trainers import IMAGES, KINDS, same_weights, tiny, trained
@@ -91,8 +92,8 @@ def test_scores_last_as_long_as_the_weights_they_describe(tmp_path):
     write_report(tmp_path, Evaluation(scores={"psnr": 1.0}))
     for steps, kept in [(6, True), (7, False)]:
         tiny(steps=steps).fit(tmp_path, resume=True, progress=False)
-        assert ("scores" in json.loads((tmp_path / runs.METRICS).read_text())) == kept
-        assert (tmp_path / runs.REPORT).exists() == kept
+        assert ("scores" in json.loads((tmp_path / METRICS).read_text())) == kept
+        assert (tmp_path / REPORT).exists() == kept
 
 
 def test_a_nan_loss_stops_the_run_and_keeps_the_last_checkpoint(tmp_path):
@@ -114,7 +115,7 @@ def test_a_full_disk_leaves_the_last_checkpoint(tmp_path, monkeypatch):
     with pytest.raises(OSError, match="No space"):
         runs.write_tensors(tmp_path / runs.WEIGHTS, {"other": torch.ones(1)})
     assert same_weights(trained(), groupdis.load(tmp_path))
-    assert not list(tmp_path.glob("*.partial"))
+    assert not list(tmp_path.glob("*partial"))
 
 
 @pytest.mark.parametrize(
@@ -122,9 +123,9 @@ def test_a_full_disk_leaves_the_last_checkpoint(tmp_path, monkeypatch):
     [
         (runs.WEIGHTS, lambda raw: raw[:-9], "model.safetensors is damaged"),
         (runs.WEIGHTS, lambda raw: raw[:-1] + bytes([raw[-1] ^ 1]), "checksum is wrong"),
-        (runs.CONFIG, lambda raw: raw[:40], "config.json is damaged"),
-        (runs.CONFIG, lambda raw: raw.replace(b'"format": 1', b'"format": 2'), "has format 2"),
-        (runs.CONFIG, lambda raw: raw.replace(b'"group_dims": 15', b'"group_dims": 9'), "disagree"),
+        (CONFIG, lambda raw: raw[:40], "config.json is damaged"),
+        (CONFIG, lambda raw: raw.replace(b'"format": 2', b'"format": 3'), "has format 3"),
+        (CONFIG, lambda raw: raw.replace(b'"group_dims": 15', b'"group_dims": 9'), "disagree"),
     ],
 )
 def test_a_damaged_run_is_named(name, change, message, tmp_path):

@@ -6,6 +6,7 @@ from groupdis.data.groups import ColoredImages, GroupedImages, random_colors
 from groupdis.data.imageset import ImageSet
 from groupdis.data.loading import as_image_set, load_images
 from groupdis.data.mnist import Digits, load_mnist
+from groupdis.data.preparation import Preparation
 from groupdis.data.source import GroupBatch, ImageBatch, Source, TransitionBatch
 from groupdis.data.transitions import AugmentedImages, Jitter, PlainImages, RecordedTransitions
 
@@ -22,6 +23,7 @@ __all__ = [
     "ImageSet",
     "Jitter",
     "PlainImages",
+    "Preparation",
     "RecordedTransitions",
     "Source",
     "TransitionBatch",

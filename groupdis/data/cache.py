@@ -2,8 +2,10 @@
 
 import hashlib
 import os
+import shutil
 import warnings
 from collections.abc import Iterable
+from math import prod
 from pathlib import Path
 
 import numpy as np
@@ -11,20 +13,29 @@ import torch
 from filelock import FileLock
 from torch import Tensor
 
-from groupdis._files import replacing
-from groupdis.data.pixels import Shape
+from groupdis._files import PARTIAL, as_path, replacing
+from groupdis._room import require_room
+from groupdis.data.preparation import Preparation
 from groupdis.data.readers import Run
+from groupdis.data.survey import Survey
 
-_VERSION = b"1"  # of how images are prepared
+_VERSION = b"2"  # of how images are decoded and surveyed
 
 
 def folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "groupdis"
-    return Path(os.environ.get("GROUPDIS_CACHE") or default)
+    default = as_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "groupdis"
+    return as_path(os.environ.get("GROUPDIS_CACHE") or default)
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
 
 
 class Cache:
-    """What was prepared from `origin`, which is made of `files`. Any change to them voids it."""
+    """What was prepared from `origin`, which is made of `files`. Any change to them voids it.
+
+    An entry is the images' bytes, and then their survey.
+    """
 
     def __init__(self, origin: Path, files: Iterable[str]) -> None:
         state = hashlib.sha256(_VERSION)
@@ -36,32 +47,36 @@ class Cache:
             # Unlike the time of modification, that of the last change cannot be set back.
             state.update(b"%d %d %d," % (facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns))
             state.update(os.fsencode(os.path.basename(file)))
-        self.origin = hashlib.sha256(os.fsencode(origin.resolve())).hexdigest()[:16]
-        self.prefix = f"{self.origin}-{state.hexdigest()[:16]}"
+        self.folder = folder() / _digest(os.fsencode(origin.resolve()))
+        self.state = state.hexdigest()[:16]
 
-    def _path(self, shape: Shape) -> Path:
-        return folder() / f"{self.prefix}-{'x'.join(map(str, shape))}.pixels"
+    def _path(self, preparation: Preparation) -> Path:
+        return self.folder / f"{self.state}-{_digest(repr(preparation).encode())}.pixels"
 
-    def read(self, count: int, shape: Shape) -> tuple[Tensor, bool] | None:
-        """Return the images, and whether any of the originals had colour."""
-        path, size = self._path(shape), count * int(np.prod(shape))
-        if not path.is_file() or path.stat().st_size != size + 1:
+    def _read(self, count: int, preparation: Preparation) -> tuple[Tensor, Survey] | None:
+        size = count * prod(preparation.shape)
+        try:
+            mapped = np.memmap(self._path(preparation), np.uint8, "r")
+            survey = Survey.loads(mapped[size:].tobytes())
+        except (FileNotFoundError, NotADirectoryError, ValueError):  # it is missing, or cut short
             return None
-        mapped = np.memmap(path, np.uint8, "r")
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # torch has no read-only tensors
-            return torch.from_numpy(mapped[:size]).view(count, *shape), bool(mapped[size])
+            return torch.from_numpy(mapped[:size]).view(count, *preparation.shape), survey
 
-    def fill(self, count: int, shape: Shape, runs: Iterable[Run]) -> tuple[Tensor, bool]:
-        """Return what `read` does, after writing `runs` if they are not there yet."""
-        if found := self.read(count, shape):
+    def fill(
+        self, count: int, preparation: Preparation, runs: Iterable[Run]
+    ) -> tuple[Tensor, Survey]:
+        """Return the images and their survey, after writing `runs` if they are not there yet."""
+        if found := self._read(count, preparation):
             return found
         try:
             folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-            with FileLock(folder() / f"{self.origin}.lock"):  # one rank decodes, the others wait
-                if not self.read(count, shape):
-                    self._write(shape, runs)
-                found = self.read(count, shape)
+            self.folder.mkdir(mode=0o700, exist_ok=True)
+            with FileLock(self.folder / "lock"):  # one rank decodes, the others wait
+                if not self._read(count, preparation):
+                    self._write(count, preparation, runs)
+                found = self._read(count, preparation)
         except OSError as error:
             raise OSError(
                 f"cannot write the image cache in {folder()}: {error.strerror or error}. "
@@ -71,14 +86,21 @@ class Cache:
             raise ValueError(f"there are not the {count:,} images that were announced")
         return found
 
-    def _write(self, shape: Shape, runs: Iterable[Run]) -> None:
-        for old in folder().glob(f"{self.origin}-*"):
-            if not old.name.startswith(self.prefix) or old.suffix == ".partial":
+    def _write(self, count: int, preparation: Preparation, runs: Iterable[Run]) -> None:
+        for old in [*self.folder.glob("*.pixels"), *self.folder.glob(f"*{PARTIAL}")]:
+            if not old.name.startswith(self.state):
                 old.unlink()
+        require_room(
+            count * prod(preparation.shape),
+            shutil.disk_usage(self.folder).free,
+            f"{count:,} images as {preparation.describe_shape()}",
+            "Lower --image-size, or set GROUPDIS_CACHE to a folder on a larger disk.",
+            f"disk in {folder()}",
+        )
         # Written, not mapped: on a full disk a mapped write kills the process.
-        with replacing(self._path(shape)) as file:
-            colored = False
-            for images, color in runs:
+        with replacing(self._path(preparation), overwrite=True) as file:
+            whole = Survey()
+            for images, survey in runs:
                 file.write(np.ascontiguousarray(images).data)
-                colored |= color
-            file.write(bytes([colored]))
+                whole.merge(survey)
+            file.write(whole.dumps())

@@ -14,9 +14,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from groupdis.data import numerals
+
 Circular = Mapping[str, float] | Collection[str] | None  # periods by name, or names of degrees
 
-UNKNOWN = -(2**63)
+UNKNOWN, KINDS = -(2**63), ("classes", "numbers")
+_LARGEST_PLAIN = 2**40  # class numbers beyond it are digests of names
 _BLANKS = ("", "na", "n/a", "#n/a", "nan", "null")
 _MOST_NUMBERED_CLASSES, _MOST_INTEGER_CLASSES = 12, 100
 
@@ -27,54 +30,105 @@ def as_numpy(values: Any) -> np.ndarray:
     return np.asarray(values)
 
 
+def _is_missing(value: Any) -> bool:
+    """None, NaN, and pandas' NA and NaT. Only those differ from themselves, or cannot say."""
+    try:
+        return value is None or bool(value != value)
+    except TypeError:
+        return True
+
+
+def _with_gaps(values: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Return the values that are there, in the type that they share, and a mark for each row."""
+    array = as_numpy(values)
+    listed = isinstance(values, list | tuple) and array.dtype.kind in "US"
+    if array.ndim != 1 or not (listed or array.dtype.hasobject):
+        present, known = array, np.ones(len(np.atleast_1d(array)), bool)
+    else:
+        known = np.array([not _is_missing(value) for value in values], bool)
+        present = np.array([value for value, there in zip(values, known, strict=True) if there])
+    if present.dtype.kind == "S":
+        return np.char.decode(present, "utf-8"), known
+    return present.astype(str) if present.dtype.hasobject else present, known
+
+
 def as_groups(groups: Any) -> tuple[Tensor, list[str]]:
-    """Return each image's position among the sorted names, -1 for an empty name, and the names."""
-    array = as_numpy(groups)
-    if isinstance(groups, list | tuple) or array.dtype.hasobject:
-        missing = [
-            x is None or x != x for x in groups if not np.ndim(x)
-        ]  # only NaN differs from itself
-        array = np.where(missing, "", array.astype(str)) if any(missing) else array
-    if array.dtype.kind == "S":
-        array = np.char.decode(array, "utf-8")
+    """Return each image's position among the sorted names, -1 if it has none, and the names."""
+    array, known = _with_gaps(groups)
     if array.size != len(np.atleast_1d(array)):
         raise ValueError(f"there must be one group per image, got shape {array.shape}")
     if array.dtype.kind == "f" and not np.isfinite(array).all():
         raise ValueError("some groups are NaN or infinite")
-    distinct, ids = np.unique(array.ravel(), return_inverse=True)
+    distinct, positions = np.unique(array.ravel(), return_inverse=True)
     names = distinct.astype(str).tolist()
-    return (torch.tensor(ids) - 1, names[1:]) if "" in names[:1] else (torch.tensor(ids), names)
+    nameless = "" in names[:1]
+    ids = np.full(len(known), -1)
+    ids[known] = positions - nameless
+    return torch.tensor(ids), names[nameless:]
 
 
-def as_factor(name: str, values: Any) -> Tensor:
-    """Floats are numbers, and integers are classes unless there are over 100 different ones.
+def as_factor(name: str, values: Any, kind: str | None = None, mark: str | None = None) -> Tensor:
+    """Unless `kind` is given: floats are numbers, and integers classes if there are up to 100.
 
-    Text is classes, unless it is numbers: not whole ones, or more than 12 different ones.
+    Text is classes, unless it is numbers: not whole ones, or more than 12 different ones. `mark` is
+    the decimal mark of the table that it comes from, if that is known.
     """
-    array = as_numpy(values)
-    if array.dtype.kind in "iub" and array.ndim == 1:
-        classes = torch.tensor(array.astype(np.int64))
-        many = len(classes.unique()) > _MOST_INTEGER_CLASSES and _plainly_numbered(classes)
-        return _counted(classes) if many else classes
-    if array.dtype.kind not in "USO":
-        return _numbers(array)
+    if kind not in (None, *KINDS):
+        raise ValueError(f"the kind of {name!r} must be one of {KINDS}, got {kind!r}")
+    array, known = _with_gaps(values)
+    if array.dtype.kind == "U":
+        present = _from_text(name, array, kind, mark)
+    elif array.dtype.kind in "iub" and array.ndim == 1:
+        present = torch.tensor(array.astype(np.int64))
+        many = len(present.unique()) > _MOST_INTEGER_CLASSES and _plainly_numbered(present)
+        present = _counted(present) if (kind == "numbers" if kind else many) else present
+    elif kind == "classes":
+        present = _from_text(name, array.astype(str), kind, mark)
+    else:
+        present = _numbers(array)
+    if known.all():
+        return present
+    unknown = math.nan if present.is_floating_point() else UNKNOWN
+    factor = present.new_full((len(known), *present.shape[1:]), unknown)
+    factor[torch.tensor(known)] = present
+    return factor
+
+
+def _from_text(name: str, array: np.ndarray, kind: str | None, mark: str | None) -> Tensor:
     if array.ndim != 1:
         raise ValueError(f"{name!r} must hold one text per image, got shape {array.shape}")
-    texts, positions = np.unique(array.astype(str), return_inverse=True)
+    texts, positions = np.unique(np.char.strip(array), return_inverse=True)
     blank = np.isin(np.char.lower(texts), _BLANKS)
-    numbers = np.array([_number(text) for text in texts.tolist()])
-    odd, distinct = np.isnan(numbers) & ~blank, np.unique(numbers[np.isfinite(numbers)])
-    measured = (distinct % 1).any() or len(distinct) > _MOST_NUMBERED_CLASSES
-    if odd.any() and not (measured and odd[positions].mean() < 0.2):
+    if kind == "classes":
         return _classes(texts[positions], ~blank[positions])
+    numbers = numerals.read_numbers(name, texts.tolist(), mark)
+    odd, distinct = np.isnan(numbers) & ~blank, np.unique(numbers[np.isfinite(numbers)])
+    measured = kind or (distinct % 1).any() or len(distinct) > _MOST_NUMBERED_CLASSES
     if odd.any():
+        stray = odd[positions].mean() < 0.2 or odd.sum() <= len(distinct) / 4
+        if not (kind or (measured and stray)):
+            if measured:
+                warnings.warn(
+                    f"{name!r} counts as classes, since it has {texts[odd].tolist()[:3]} among "
+                    f"its numbers. If that is wrong, {numerals.advice(name, 'numbers')}.",
+                    stacklevel=1,
+                )
+            return _classes(texts[positions], ~blank[positions])
         message = f"in {name!r}, {texts[odd].tolist()[:3]} count as unknown: the rest are numbers"
         warnings.warn(message, stacklevel=1)
     if measured:
         return _numbers(numbers[positions])
+    if (np.abs(distinct) >= _LARGEST_PLAIN).any():  # long ids, of which a float would lose digits
+        return _classes(texts[positions], ~blank[positions])
     return torch.tensor(
         np.where(np.isfinite(numbers), numbers, UNKNOWN).astype(np.int64)[positions]
     )
+
+
+def describe_factor(factor: Tensor) -> str:
+    known = is_known(factor)
+    kind = "numbers" if factor.is_floating_point() else f"{len(factor[known].unique()):,} classes"
+    return kind if known.all() else f"{kind}, {int((~known).sum()):,} unknown"
 
 
 def as_periods(circular: Circular, factors: Mapping[str, Tensor]) -> dict[str, float]:
@@ -88,9 +142,9 @@ def as_periods(circular: Circular, factors: Mapping[str, Tensor]) -> dict[str, f
             raise ValueError(f"{given!r} cannot be circular: the factors are {list(factors)}")
         if not (factors[name].is_floating_point() or _plainly_numbered(factors[name])):
             raise ValueError(f"{given!r} cannot be circular: it holds text, not numbers")
-        if not 0 < _number(str(period)) < math.inf:
+        if not 0 < numerals.as_number(str(period)) < math.inf:
             raise ValueError(f"the period of {given!r} must be a positive number, got {period!r}")
-        periods[name] = float(period)
+        periods[name] = numerals.as_number(str(period))
     return periods
 
 
@@ -110,16 +164,9 @@ def joined(name: str, parts: list[Tensor]) -> Tensor:
     return torch.cat([part if part.is_floating_point() else _counted(part) for part in parts])
 
 
-def _number(text: str) -> float:
-    try:
-        return float(text.replace("\N{MINUS SIGN}", "-"))
-    except ValueError:
-        return np.nan
-
-
 def _plainly_numbered(classes: Tensor) -> bool:
     """Say whether the classes are numbers themselves, and not digests of names."""
-    return bool((classes[is_known(classes)].abs() < 2**40).all())
+    return bool((classes[is_known(classes)].abs() < _LARGEST_PLAIN).all())
 
 
 def _counted(classes: Tensor) -> Tensor:

@@ -1,12 +1,13 @@
 """Builds each step's batch on the training device, on a GPU one step ahead on a side stream."""
 
 import hashlib
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from groupdis import ops
+from groupdis._boundary import boundary, usual_state
 from groupdis.data.source import Batch, Plan, Source
 
 _PLANNED_STEPS = 64
@@ -43,6 +44,7 @@ class Feed:
     pinned memory. `share` is (rank, ranks): which of the equal parts of each batch to build.
     """
 
+    @boundary
     def __init__(
         self,
         source: Source,
@@ -79,9 +81,13 @@ class Feed:
                 self._slots.append(_Slot(images, labels, torch.cuda.Event(), torch.cuda.Event()))
 
     def load(self, step: int) -> Batch:
-        if not self._slots:
-            self._build(step, *self._buffers)
-            return self.batch
+        with usual_state():
+            self._take(int(step)) if self._slots else self._build(int(step), *self._buffers)
+        images: Any = self._buffers[0]
+        images.built_version = images._version  # for `require_unit_range`
+        return self.batch
+
+    def _take(self, step: int) -> None:
         if self._staged != step:
             self._stage(step)
         slot, main = self._slots[step % 2], torch.cuda.current_stream(self.device)
@@ -90,7 +96,6 @@ class Feed:
         self._buffers[1].copy_(slot.labels)
         slot.emptied.record(main)
         self._stage(step + 1)
-        return self.batch
 
     def _stage(self, step: int) -> None:
         slot = self._slots[step % 2]

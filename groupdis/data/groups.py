@@ -6,6 +6,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from groupdis._boundary import boundary
 from groupdis.data.source import GroupBatch, Images, Plan, Source, labels_for, positive
 
 AnyGroups = TypeVar("AnyGroups", bound="GroupSource")
@@ -13,7 +14,7 @@ AnyGroups = TypeVar("AnyGroups", bound="GroupSource")
 
 def random_colors(*shape: int, generator: torch.Generator | None = None) -> Tensor:
     """Draw RGB colours (*shape, 3) uniformly from [0.2, 1]^3."""
-    return 0.2 + 0.8 * torch.rand(*shape, 3, generator=generator)
+    return 0.2 + 0.8 * torch.rand(*shape, 3, generator=generator, dtype=torch.float32)
 
 
 def _distinct(sizes: Tensor, count: int, generator: torch.Generator) -> Tensor:
@@ -80,6 +81,7 @@ class GroupedImages(GroupSource):
     mirrored, warped and dimmed alike at random, which makes many groups out of few.
     """
 
+    @boundary
     def __init__(
         self,
         images: Images,
@@ -126,6 +128,7 @@ class GroupedImages(GroupSource):
 class ColoredImages(GroupSource):
     """Grey uint8 `images` (N, 1, H, W). A group is random images in one freshly drawn colour."""
 
+    @boundary
     def __init__(self, images: Images, groups_per_batch: int = 8, members: int = 8) -> None:
         super().__init__(images, groups_per_batch, members)
         if self.images.shape[1] != 1:

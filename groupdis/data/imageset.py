@@ -8,7 +8,11 @@ from math import prod
 import torch
 from torch import Tensor
 
-from groupdis.data.pixels import Shape
+from groupdis.data.columns import Columns
+from groupdis.data.factors import describe_factor
+from groupdis.data.folders import some
+from groupdis.data.preparation import Preparation, Shape
+from groupdis.data.survey import Survey
 
 _RUN_VALUES = 1 << 22
 _GROUPS_TO_SPLIT, _MOST_HELD_OUT = 20, 10_000
@@ -27,7 +31,11 @@ class ImageSet:
     origin: str = "the data"  # for messages
     group_title: str = "group"  # what a group is, for reports
     shared: Sequence[str] | None = None  # the factors that belong in the group code, if known
-    circular: dict[str, float] = field(default_factory=dict)  # the periods of such factors
+    columns: Columns = field(default_factory=Columns)
+    held: Tensor | None = None  # marks the images that the data itself keeps out of training
+    # How `stored` was made, and what from. Both are None for pixels that were given as they are.
+    preparation: Preparation | None = None
+    survey: Survey | None = None
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -55,9 +63,20 @@ class ImageSet:
         text = f"{len(self):,} images"
         if self.groups is not None:
             text += f" in {len(self.groups[self.groups >= 0].unique()):,} groups"
-        channels, height, width = self.shape
-        kind = "grey" if channels == 1 else "colour"
-        return text if briefly else f"{text}, as {kind} of height {height} and width {width}"
+        return text if briefly else f"{text}, as {Preparation(*self.shape).describe_shape()}"
+
+    def details(self) -> list[str]:
+        """Say how the data was understood, a sentence at a time."""
+        lines = [f"Groups: {some(list(self.group_names), 5)}."] if self.group_names else []
+        if self.factors:
+            kinds = (
+                f"{name} ({'angles' if name in self.columns.circular else describe_factor(values)})"
+                for name, values in self.factors.items()
+            )
+            lines.append(f"Factors: {', '.join(kinds)}.")
+        if self.preparation:
+            lines.append(f"Prepared as {self.preparation.describe()}.")
+        return lines
 
     def images(self, which: Tensor | slice = slice(None)) -> Tensor:
         """Return a uint8 copy of some or all images."""
@@ -73,6 +92,7 @@ class ImageSet:
             self,
             rows=self.rows[which],
             groups=None if self.groups is None else self.groups[which],
+            held=None if self.held is None else self.held[which],
             factors={name: values[which] for name, values in self.factors.items()},
         )
 
@@ -83,21 +103,39 @@ class ImageSet:
         )
 
     def split(self, share: float = 0.1) -> tuple["ImageSet", "ImageSet"]:
-        """Return the training and the validation images. See `held_out`."""
-        held = held_out(len(self), self.groups, share)
+        """Return the training and the validation images: the data's own, or by `held_out`."""
+        held = self.held
+        if held is None or held.all() or not held.any():
+            held = held_out(len(self), self.groups, share)
         return self.subset(~held), self.subset(held)
 
     def require_groups(self) -> Tensor:
         if self.groups is None:
             raise ValueError(
                 f"{self.origin} has no groups: a folder needs a subfolder for each, a CSV file a "
-                "'group' column, and an .npz file a 'groups' array"
+                "'group' column, and an .npz file a 'groups' array. --group-column (group_column= "
+                "in Python) names another column or array."
             )
         if len(loose := self.subset(self.groups < 0)):
             raise ValueError(
                 f"in {self.origin}, {loose.paths[0]} is in no group ({len(loose):,} such in all)"
             )
         return self.groups
+
+
+def require_varied(stored: Tensor, rows: Tensor, preparation: Preparation | None) -> None:
+    """Raise if these images differ by no more than a rounding."""
+    first = stored[rows[0]].short()
+    for run in rows.split(max(1, _RUN_VALUES // 8 // first.numel())):
+        if (stored[run].short() - first).abs().max() > 1:
+            return
+    low, high = (int(bound) for bound in first.aminmax())
+    what = f"blank, with every value {low}" if low == high else "the same picture"
+    how = f" They were prepared as {preparation.describe()}." if preparation else ""
+    raise ValueError(
+        f"all {len(rows):,} training images are alike, so there is nothing to learn: each is "
+        f"{what}.{how}"
+    )
 
 
 def checksums(stored: Tensor, rows: Tensor) -> Tensor:

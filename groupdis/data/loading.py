@@ -1,166 +1,202 @@
 """One way in for users' images, wherever they are held."""
 
-import os
-import statistics
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from math import prod
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
-from tqdm import tqdm
 
-from groupdis.data import pixels, readers
-from groupdis.data.cache import Cache
+from groupdis._boundary import boundary, is_path
+from groupdis._files import as_path
+from groupdis.data import readers
+from groupdis.data.columns import Columns
 from groupdis.data.factors import Circular, as_factor, as_groups, as_numpy, as_periods
+from groupdis.data.folders import PARTS, TRAINING_PARTS
 from groupdis.data.imageset import ImageSet
-from groupdis.data.listing import list_csv, list_folder
-from groupdis.data.pixels import Shape
+from groupdis.data.opening import SPLIT, Key, Opened, open_data, with_labels
+from groupdis.data.preparation import MOST_PIXELS, Preparation
+from groupdis.data.storing import prepare_all
 
-LONGEST_DEFAULT_SIDE, LONGEST_SIDE = 64, 1024
 
-
+@boundary
 def load_images(
     data: Any,
     groups: Any = None,
     factors: Mapping[str, Any] | None = None,
     *,
+    like: Any = None,
     size: int | Sequence[int] | None = None,
     channels: int | None = None,
+    fit: str | None = None,
+    bits: int | None = None,
+    background: str | None = None,
+    path_column: str | None = None,
+    group_column: Key | None = None,
+    kinds: Mapping[str, str] | None = None,
     circular: Circular = None,
+    labelled: bool = True,
+    on_plan: Callable[[ImageSet], object] | None = None,
     progress: bool = True,
 ) -> ImageSet:
     """Prepare a folder, a CSV or .npz file, an image file or a list of them, an array or a Dataset.
 
     `groups` has a name or number for each image, and `factors` maps names to values for each; both
-    take the place of those in `data`. `size` is a side or (height, width). By default it is the
-    images' median size, reduced to at most 64 a side, with 1 channel if all are grey and else 3.
-    `circular` names the factors that are angles in degrees, or maps their names to periods.
+    take the place of those in `data`.
+
+    The `Preparation` is chosen to suit the data, or is that of `like`: a model, an `ImageSet` or a
+    preparation. `size` (a side, or height and width), `channels`, `fit`, `bits` and `background`
+    set its fields.
+
+    `path_column` and `group_column` name a table's columns; the latter also an archive's array, or
+    a key or position in a Dataset's items. `kinds` says which factors are "classes" or "numbers".
+    `circular` names those that are angles in degrees, or maps their names to periods. What `like`
+    was told of these holds for the columns that this data has too.
+
+    Unless `labelled`, factors are not read, and groups only if it is plain which they are.
+    `on_plan` is given the set before its pixels are read, if it has its labels by then.
     """
-    if channels not in (None, 1, 3):
-        raise ValueError(f"channels must be 1 or 3, got {channels}")
-    sides = (
-        (size, size)
-        if isinstance(size, int | np.integer)
-        else None
-        if size is None
-        else tuple(size)
-    )
-    if sides and not (len(sides) == 2 and min(sides) >= 1 and max(sides) <= LONGEST_SIDE):
-        raise ValueError(f"the size must be one or two numbers in [1, {LONGEST_SIDE}], got {size}")
-    file = Path(data) if isinstance(data, str | os.PathLike) else None
-    try:
-        reader, cache, paths, listed_groups, columns = _open(file or data)
-        stored = _prepare(reader, cache, sides, channels, progress)
-    except (ValueError, *readers.ZIP_ERRORS) as error:
-        if file and file.suffix.lower() == ".npz":
-            damaged = "" if isinstance(error, ValueError) else "it is damaged or no .npz file: "
-            raise ValueError(f"{file}: {damaged}{error}") from None
-        raise
-    if isinstance(reader, readers.Items) and reader.groups:
-        listed_groups = [reader.groups.get(i, "") for i in range(reader.count)]
+    wishes = {"channels": channels, "fit": fit, "bits": bits, "background": background}
+    wishes = {name: wish for name, wish in wishes.items() if wish is not None} | _sides(size)
+    given = like if like is None or isinstance(like, Preparation) else like.preparation
+    given = Preparation(*like.shape) if given is None and like is not None else given
+    earlier: Columns = getattr(like, "columns", Columns())
+    file = as_path(data) if is_path(data) else None
     origin = str(file or "the data")
-    groups = listed_groups if groups is None else groups
-    columns |= {name: as_numpy(values) for name, values in (factors or {}).items()}
-    for name, values in [("groups", groups), *columns.items()]:
-        if values is not None and (count := len(np.atleast_1d(as_numpy(values)))) != len(stored):
-            raise ValueError(f"{origin} has {len(stored):,} images but {count:,} of {name!r}")
-    ids, names = (None, []) if groups is None else as_groups(groups)
-    known = {name: as_factor(name, values) for name, values in columns.items()}
-    rows, periods = torch.arange(len(stored)), as_periods(circular, known)
-    return ImageSet(stored, rows, ids, known, names, paths, origin, circular=periods)
+
+    def labels_of(opened: Opened) -> ImageSet:
+        columns = dict(opened.columns)
+        key = _group_key(opened, group_column, earlier, origin, labelled and groups is None)
+        listed = columns.pop(key, None) if key is not None else None
+        held = _held_out(columns)
+        if not labelled or isinstance(opened.reader, readers.Items):
+            columns = {}
+        columns = {_apart(name): v for name, v in (columns | dict(factors or {})).items()}
+        listed, count = listed if groups is None else groups, opened.reader.count
+        for name, values in [("groups", listed), *columns.items()]:
+            if values is not None and (length := len(np.atleast_1d(as_numpy(values)))) != count:
+                raise ValueError(f"{origin} has {count:,} images but {length:,} of {name!r}")
+        declared = _declared(kinds or {}, earlier.kinds, columns)
+        known = {
+            name: as_factor(name, values, declared.get(name), opened.decimal_mark)
+            for name, values in columns.items()
+        }
+        periods = {name: period for name, period in earlier.circular.items() if name in known}
+        said = Columns(
+            path_column or earlier.path,
+            earlier.group if group_column is None else group_column,
+            declared,
+            periods | as_periods(circular, known),
+        )
+        ids, names = (None, []) if listed is None else as_groups(listed)
+        rows = torch.arange(count)
+        return ImageSet(
+            rows, rows, ids, known, names, opened.paths, origin, columns=said, held=held
+        )
+
+    def plan(preparation: Preparation) -> None:
+        if on_plan and images is not None:
+            absent = torch.empty(len(images), *preparation.shape, dtype=torch.uint8, device="meta")
+            on_plan(replace(images, stored=absent, preparation=preparation))
+
+    with _named(file):
+        remembered = [earlier.path, "path"] if earlier.path else []
+        opened = open_data(file or data, [path_column] if path_column else remembered)
+    images = None if isinstance(opened.reader, readers.Items) else labels_of(opened)
+    with _named(file):
+        stored, preparation, survey = prepare_all(
+            opened.reader, opened.cache, given, wishes, progress, plan
+        )
+    images = labels_of(with_labels(opened)) if images is None else images
+    return replace(images, stored=stored, preparation=preparation, survey=survey)
 
 
-def as_image_set(data: Any, shape: Sequence[int], progress: bool = True) -> ImageSet:
-    """Return `data` prepared as a model that takes images of `shape` needs it."""
+def as_image_set(data: Any, model: Any, progress: bool = True, **reading: Any) -> ImageSet:
+    """Return `data` prepared as the images were that `model` was trained on."""
     if not isinstance(data, ImageSet):
-        return load_images(data, size=shape[1:], channels=shape[0], progress=progress)
-    if data.shape != tuple(shape):
-        raise ValueError(f"the model takes images of shape {tuple(shape)}, got {data.shape}")
+        return load_images(data, like=model, progress=progress, **reading)
+    wanted, own = model.preparation, data.preparation or Preparation(*data.shape)
+    effect = data.survey.effect if data.survey else lambda preparation: preparation.shape
+    if effect(own) != effect(wanted):
+        raise ValueError(
+            f"the model takes images of shape {wanted.shape}, prepared as {wanted.describe()}. "
+            f"These were prepared as {own.describe()}. Give load_images like=model."
+        )
     return data
 
 
-def _open(data: Any) -> tuple[readers.Reader, Cache | None, list[str] | None, Any, dict]:
-    """Return a reader, its cache, and the paths, groups and factors that come with the images."""
-    if isinstance(data, Tensor | np.ndarray):
-        return readers.Arrays(data), None, None, None, {}
-    if isinstance(data, Path) and data.suffix.lower() in pixels.SUFFIXES and not data.is_dir():
-        data = [data]
-    if isinstance(data, Iterator):
-        data = list(data)
-    if isinstance(data, list | tuple) and data and isinstance(data[0], str | os.PathLike):
-        paths = list(map(os.fspath, data))
-        return readers.Files(paths), None, paths, None, {}
-    if not isinstance(data, Path):
-        return readers.Items(data), None, None, None, {}
-    if not data.exists():
-        raise FileNotFoundError(f"{data} does not exist")
-    if data.is_dir() or data.suffix.lower() in (".csv", ".tsv"):
-        root, paths, groups, columns = (list_folder if data.is_dir() else list_csv)(data)
-        files = [os.path.join(root, path) for path in paths]
-        return readers.Files(files), Cache(data, files), paths, groups, columns
-    if data.suffix.lower() != ".npz":
-        raise ValueError(f"{data} is not a folder, a .csv file, an .npz file or an image")
-    return _open_npz(data)
+def _sides(size: int | Sequence[int] | None) -> dict[str, Any]:
+    if size is None:
+        return {}
+    sides = np.ravel(size).tolist()
+    whole = all(isinstance(side, int) and side >= 1 for side in sides)
+    if len(sides) not in (1, 2) or not whole or prod((sides * 2)[:2]) > MOST_PIXELS:
+        raise ValueError(
+            "the image size must be one or two whole numbers, for at most as many pixels as "
+            f"1024 x 1024 has, got {size}"
+        )
+    return {"height": sides[0], "width": sides[-1]}
 
 
-def _open_npz(path: Path) -> tuple[readers.Reader, Cache, list[str] | None, Any, dict]:
-    with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
-        if "images" not in archive:
-            raise ValueError(f"there is no array 'images', only {archive.files}")
-        reader = readers.Npz(path)
-        others = {}
-        for name in (name for name in archive if name != "images"):
-            try:
-                others[name] = archive[name]
-            except ValueError:  # only a pickle could restore it
-                message = f"{name!r} holds Python objects; save numbers, or text by .astype(str)"
-                if name == "groups":
-                    raise ValueError(message) from None
-                warnings.warn(f"in {path}, left out: {message}", stacklevel=1)
-    groups = others.pop("groups", None)
-    columns = {n: a for n, a in others.items() if a.ndim in (1, 2) and len(a) == reader.count}
-    named = columns.pop("paths").astype(str).tolist() if "paths" in columns else None
-    return reader, Cache(path, [str(path)]), named, groups, columns
+@contextmanager
+def _named(file: Path | None) -> Iterator[None]:
+    """An archive's reader does not know its file's name."""
+    try:
+        yield
+    except (ValueError, *readers.ZIP_ERRORS) as error:
+        if not file or file.suffix.lower() != ".npz" or str(file) in str(error):
+            raise
+        damaged = "" if isinstance(error, ValueError) else "it is damaged or no .npz file: "
+        raise ValueError(f"{file}: {damaged}{error}") from None
 
 
-def _prepare(
-    reader: readers.Reader, cache: Cache | None, sides: Any, channels: int | None, progress: bool
-) -> Tensor:
-    color = False
-    if not (sides and channels):
-        sizes = []
-        for image in reader.sample(LONGEST_DEFAULT_SIDE):
-            sizes.append((image.height, image.width))
-            color = color or pixels.has_color(image)
-        middle = [statistics.median_low(side) for side in zip(*sizes, strict=True)]
-        scale = min(1, LONGEST_DEFAULT_SIDE / max(middle))
-        sides = sides or [max(1, round(side * scale)) for side in middle]
-    height, width = sides
-    shape = channels or (3 if color else 1), height, width
-    stored, color = _store(reader, cache, shape, progress)
-    if color and not channels and shape[0] == 1:  # the sample missed it
-        stored = _store(reader, cache, (3, height, width), progress)[0]
-    return stored
+def _spelled(name: Key, among: Mapping[Any, Any]) -> Any:
+    """Return the key that `name` means, if any. A table's headings are kept in lower case."""
+    return next((key for key in (name, str(name).casefold()) if key in among), None)
 
 
-def _store(
-    reader: readers.Reader, cache: Cache | None, shape: Shape, progress: bool
-) -> tuple[Tensor, bool]:
-    def runs() -> Iterator[readers.Run]:
-        with tqdm(
-            desc="reading", total=reader.count, unit="image", delay=1, disable=not progress
-        ) as bar:
-            for run in reader.runs(shape):
-                yield run
-                bar.update(len(run[0]))
+def _group_key(
+    opened: Opened, named: Key | None, earlier: Columns, origin: str, needed: bool
+) -> Key | None:
+    columns = opened.columns
+    if named is not None:
+        if (key := _spelled(named, columns)) is None:
+            raise ValueError(f"{origin} has no column {named!r} for groups, only {list(columns)}")
+        return key
+    usual = [name for name in (earlier.group, opened.group_column) if name is not None]
+    key = next((key for name in usual if (key := _spelled(name, columns)) is not None), None)
+    positions = [key for key in columns if isinstance(key, int)]
+    if key is None and positions and needed:
+        raise ValueError(
+            f"the Dataset's items have labels at the positions {positions}, and any may be the "
+            f"group. Name it, as in group_column={positions[-1]}, or give groups=."
+        )
+    return key
 
-    if cache:
-        return cache.fill(reader.count, shape, runs())
-    stored, start, colored = np.empty((reader.count, *shape), np.uint8), 0, False
-    for images, color in runs():
-        stored[start : start + len(images)] = images
-        start, colored = start + len(images), colored or color
-    return torch.from_numpy(stored), colored
+
+def _held_out(columns: dict[Any, Any]) -> torch.Tensor | None:
+    """Take the data's own split out of `columns`, if it has one."""
+    parts = np.char.lower(as_numpy(columns.get(SPLIT, [""])).astype(str))
+    if parts.ndim != 1 or not set(parts.tolist()) - {""} or set(parts.tolist()) - {"", *PARTS}:
+        return None
+    del columns[SPLIT]
+    return torch.tensor(~np.isin(parts, ["", *TRAINING_PARTS]))
+
+
+def _apart(name: str) -> str:
+    """Reports call the groups "group", so a factor cannot have that name."""
+    return "group (factor)" if name == "group" else str(name)
+
+
+def _declared(
+    kinds: Mapping[str, str], earlier: dict[str, str], columns: Mapping[str, Any]
+) -> dict[str, str]:
+    declared = {name: kind for name, kind in earlier.items() if name in columns}
+    for name, kind in kinds.items():
+        if (key := _spelled(name, columns)) is None:
+            raise ValueError(f"{name!r} cannot be {kind}: the factors are {list(columns)}")
+        declared[key] = kind
+    return declared

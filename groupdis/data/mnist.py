@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from groupdis._files import as_path
+
 
 class Digits(NamedTuple):
     images: Tensor  # uint8 (N, 1, 28, 28)
@@ -29,7 +31,7 @@ def load_mnist(root: Path | str | None = None, download: bool = False) -> tuple[
         with (files("groupdis.data") / "mnist_sample.npz").open("rb") as file:
             arrays = dict(np.load(file))
     else:
-        folder = Path(root) / "MNIST/raw"
+        folder = as_path(root) / "MNIST/raw"
         names = {
             f"{split}_{kind}": f"{prefix}-{kind}-idx{dims}-ubyte"
             for split, prefix in [("train", "train"), ("test", "t10k")]
@@ -38,7 +40,7 @@ def load_mnist(root: Path | str | None = None, download: bool = False) -> tuple[
         if download and not all(_find(folder / name) for name in names.values()):
             from torchvision.datasets import MNIST
 
-            MNIST(root, download=True)
+            MNIST(as_path(root), download=True)
         arrays = {key: _read_idx(folder / name) for key, name in names.items()}
     train, test = (
         Digits(
@@ -57,12 +59,12 @@ def load_writers(root: Path | str | None, download: bool = False) -> tuple[Tenso
     """Return who wrote each of MNIST's training and test digits, from `root`/QMNIST/raw."""
     if root is None:
         raise ValueError("the shipped sample has no writers: give --data DIR, or --download")
-    paths = {s: Path(root, f"QMNIST/raw/qmnist-{s}-labels-idx2-int") for s in ("train", "test")}
+    paths = {s: as_path(root) / f"QMNIST/raw/qmnist-{s}-labels-idx2-int" for s in ("train", "test")}
     for split, path in paths.items():
         if download and not _find(path):
             from torchvision.datasets import QMNIST
 
-            QMNIST(root, split, download=True)
+            QMNIST(as_path(root), split, download=True)
     train, test = (torch.tensor(_read_idx(path)[:, 2].astype(np.int64)) for path in paths.values())
     return train, test[:10_000]
 

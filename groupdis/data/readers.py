@@ -1,11 +1,13 @@
-"""Readers give the images of files, arrays or a Dataset, prepared to one shape, a run at a time."""
+"""Readers give the pictures of files, arrays or a Dataset, and prepare them a run at a time."""
 
+import itertools
+import multiprocessing
 import sys
 import warnings
 import zipfile
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -13,38 +15,51 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
+from PIL.ImageFile import ImageFile
 from torch.utils.data import DataLoader, IterableDataset
 
-from groupdis.data import pixels
+from groupdis._boundary import is_path
+from groupdis._files import as_path
+from groupdis.data import decoding
+from groupdis.data.decoding import Picture
 from groupdis.data.factors import as_numpy
-from groupdis.data.pixels import Shape
+from groupdis.data.preparation import Preparation
+from groupdis.data.survey import Survey
 
-Run = tuple[np.ndarray, bool]  # uint8 (N, C, H, W), and whether any original had colour
+Named = tuple[str, Picture]
+Run = tuple[np.ndarray, Survey]  # uint8 (N, C, H, W), and what the originals were like
 
 ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError)
-_SAMPLED, _RUN_VALUES = 32, 1 << 22
+_SAMPLED, _RUN_VALUES, _REDRAWS = 32, 1 << 22, 48
 
 
 class Reader(ABC):
     count: int
 
     @abstractmethod
-    def sample(self, needed: int) -> Iterable[Image.Image]:
-        """Return a few of the images, to choose a shape by."""
+    def sample(self, preparation: Preparation) -> Iterable[Named]:
+        """Return a few of the pictures, to choose a preparation by."""
 
     @abstractmethod
-    def runs(self, shape: Shape) -> Iterator[Run]: ...
+    def runs(self, preparation: Preparation) -> Iterator[Run]: ...
 
     def _spread(self) -> range:
         return range(0, self.count, -(-self.count // _SAMPLED))
 
 
-def _prepared(images: Iterable[Image.Image], shape: Shape) -> Run:
-    arrays, color = [], False
-    for image in images:
-        arrays.append(pixels.fitted(image, shape))
-        color = color or pixels.has_color(image)
-    return np.stack(arrays), color
+def _prepared(pictures: Iterable[Named], preparation: Preparation) -> Run:
+    arrays, survey = [], Survey()
+    for name, picture in pictures:
+        survey.add(picture, name, preparation)
+        try:
+            arrays.append(preparation.apply(picture))
+        except ValueError as error:
+            raise ValueError(f"{name}: {error}") from None
+    return arrays[0] if arrays[0].ndim == 4 else np.stack(arrays), survey
+
+
+def _opened(path: str, preparation: Preparation) -> Named:
+    return path, decoding.from_file(path, max(preparation.shape[1:]), preparation.format_1)
 
 
 class Files(Reader):
@@ -53,34 +68,31 @@ class Files(Reader):
     def __init__(self, paths: Sequence[str]) -> None:
         self.paths, self.count = paths, len(paths)
 
-    def sample(self, needed: int) -> Iterable[Image.Image]:
-        return (pixels.open_image(self.paths[i], needed) for i in self._spread())
+    def sample(self, preparation: Preparation) -> Iterable[Named]:
+        return (_opened(self.paths[i], preparation) for i in self._spread())
 
-    def runs(self, shape: Shape) -> Iterator[Run]:
-        def decode(paths: list[str]) -> tuple[Run | ValueError, list[str]]:
-            # Returned, since a worker's own errors and warnings would come with its traceback.
-            with warnings.catch_warnings(record=True) as caught:
-                try:
-                    run = _prepared((pixels.open_image(p, max(shape[1:])) for p in paths), shape)
-                except ValueError as error:
-                    return error, []
-            return run, [str(warning.message) for warning in caught]
+    def runs(self, preparation: Preparation) -> Iterator[Run]:
+        def decode(paths: list[str]) -> Run | ValueError:
+            try:
+                return _prepared((_opened(path, preparation) for path in paths), preparation)
+            except ValueError as error:
+                return error  # raised, it would come with the worker's traceback
 
-        # Without fork, each worker would import the user's script again.
-        workers = min(torch.get_num_threads(), self.count // 16) if sys.platform == "linux" else 0
+        # Without fork, each worker would import the user's script again. A pool's worker may have
+        # no children.
+        may_fork = sys.platform == "linux" and not multiprocessing.current_process().daemon
+        workers = min(torch.get_num_threads(), self.count // 16) if may_fork else 0
         loader: DataLoader = DataLoader(
             self.paths,  # type: ignore[arg-type]
-            batch_size=max(1, min(256, self.count // 16, _RUN_VALUES // prod(shape))),
+            batch_size=max(1, min(256, self.count // 16, _RUN_VALUES // prod(preparation.shape))),
             collate_fn=decode,
             num_workers=workers if workers > 1 else 0,
             multiprocessing_context="fork" if workers > 1 else None,
             generator=torch.Generator(),
         )
-        for run, messages in loader:
+        for run in loader:
             if isinstance(run, ValueError):
                 raise run
-            for message in messages:
-                warnings.warn(message, stacklevel=1)
             yield run
 
 
@@ -92,22 +104,19 @@ class Arrays(Reader):
                 f"shape {arrays.shape} may be one colour image or several grey ones: "
                 "give images[None] for the first, or images[:, None] for the second"
             )
-        self.arrays = pixels.channels_first(arrays)
+        self.arrays = decoding.channels_first(arrays)
         self.count = len(self.arrays)
 
     def _raw(self, size: int) -> Iterator[np.ndarray]:
         return (self.arrays[start : start + size] for start in range(0, self.count, size))
 
-    def sample(self, needed: int) -> Iterable[Image.Image]:
-        return map(pixels.from_array, pixels.as_bytes(next(self._raw(_SAMPLED))))
+    def sample(self, preparation: Preparation) -> Iterable[Named]:
+        return [("the array", decoding.from_array(next(self._raw(_SAMPLED))))]
 
-    def runs(self, shape: Shape) -> Iterator[Run]:
-        size = max(1, _RUN_VALUES // max(prod(shape), self.arrays[0].size))
-        for run in map(pixels.as_bytes, self._raw(size)):
-            if run.shape[1:] == shape:
-                yield run, bool((run[:, 1:] != run[:, :1]).any())
-            else:
-                yield _prepared(map(pixels.from_array, run), shape)
+    def runs(self, preparation: Preparation) -> Iterator[Run]:
+        size = max(1, _RUN_VALUES // max(prod(preparation.shape), self.arrays[0].size))
+        for run in self._raw(size):
+            yield _prepared([("the array", decoding.from_array(run))], preparation)
 
 
 class Npz(Arrays):
@@ -134,13 +143,16 @@ class Npz(Arrays):
             self._header(member)
             while content := member.read(size * prod(each) * self.dtype.itemsize):
                 values = np.frombuffer(content, self.dtype)
-                yield pixels.channels_first(
+                yield decoding.channels_first(
                     values.reshape(-1, *each, order="F" if self.by_columns else "C")
                 )
 
 
 class Items(Reader):
-    """A Dataset of images, or of (image, group, ...). `runs` collects the groups as it goes."""
+    """A Dataset of images, of tuples that start with one, or of dicts with the key "image".
+
+    `runs` collects each item's single values in `labels`, by their position or key.
+    """
 
     def __init__(self, dataset: Any) -> None:
         if isinstance(dataset, DataLoader):
@@ -148,31 +160,60 @@ class Items(Reader):
         dataset = [dataset] if isinstance(dataset, Image.Image) else dataset
         self.dataset = list(dataset) if isinstance(dataset, IterableDataset) else dataset
         self.count = len(self.dataset)
-        self.groups: dict[int, Any] = {}
+        self.labels: dict[int | str, dict[int, Any]] = {}
         if not self.count:
             raise ValueError("there are no images")
 
-    def _image(self, position: int) -> Image.Image:
-        image = self.dataset[position]
-        if isinstance(image, dict):
-            if "image" not in image:
-                raise ValueError(f"item {position} has no key 'image', only {list(image)}")
-            image = [image[key] for key in ("image", "group") if key in image]
-        if isinstance(image, tuple | list):
-            image, *labels = image
-            if labels and as_numpy(labels[0]).size == 1:
-                self.groups[position] = as_numpy(labels[0]).item()
+    def _image(self, position: int) -> Any:
+        item = self.dataset[position]
+        if not isinstance(item, Mapping | tuple | list):
+            return item
+        parts: dict[Any, Any] = dict(item if isinstance(item, Mapping) else enumerate(item))
+        key = "image" if isinstance(item, Mapping) else 0
+        if key not in parts:
+            raise ValueError(f"item {position} has no key {key!r}, only {list(parts)}")
+        image = parts.pop(key)
+        for name, part in parts.items():
+            if not isinstance(part, Mapping | Image.Image | list) and as_numpy(part).size == 1:
+                self.labels.setdefault(name, {})[position] = as_numpy(part).item()
+        return image
+
+    def _picture(self, position: int, preparation: Preparation) -> Named:
+        image, name = self._image(position), f"item {position}"
+        # An image that Pillow has opened but not decoded is its file, which may hold more.
+        if isinstance(image, ImageFile) and image.tile and image.filename and not image.tell():
+            image = image.filename
+        if is_path(image):
+            return _opened(str(as_path(image)), preparation)
         try:
             if isinstance(image, Image.Image):
-                return pixels.plain(image)
-            array = pixels.channels_first(as_numpy(image)[None])
-            return pixels.from_array(pixels.as_bytes(array)[0])
-        except ValueError as error:
-            raise ValueError(f"item {position}: {error}") from None
+                return name, decoding.from_pillow(image, preparation.format_1)
+            return name, decoding.from_array(decoding.channels_first(as_numpy(image)[None])[0])
+        except (ValueError, OSError) as error:
+            raise ValueError(f"{name}: {error}") from None
 
-    def sample(self, needed: int) -> Iterable[Image.Image]:
-        return map(self._image, self._spread())
+    def sample(self, preparation: Preparation) -> Iterable[Named]:
+        return (self._picture(position, preparation) for position in self._spread())
 
-    def runs(self, shape: Shape) -> Iterator[Run]:
-        for start in range(0, self.count, 256):
-            yield _prepared(map(self._image, range(start, min(start + 256, self.count))), shape)
+    def runs(self, preparation: Preparation) -> Iterator[Run]:
+        size = max(1, min(256, _RUN_VALUES // prod(preparation.shape)))
+        for start in range(0, self.count, size):
+            positions = range(start, min(start + size, self.count))
+            yield _prepared((self._picture(i, preparation) for i in positions), preparation)
+
+    def warn_if_random(self, preparation: Preparation) -> None:
+        if isinstance(self.dataset, list | tuple):
+            return
+        positions = itertools.cycle(self._spread()[::4])
+        first: dict[int, np.ndarray] = {}
+        for position in itertools.islice(positions, _REDRAWS):
+            values = self._picture(position, preparation)[1].values
+            if not np.array_equal(first.setdefault(position, values), values):
+                warnings.warn(
+                    f"the Dataset gives another image each time it is asked for item {position}, "
+                    "as with a random transform. groupdis draws each image once and keeps it, so "
+                    "that adds noise, not variety. Give a Dataset without random transforms; for "
+                    "more variety, give a ConcatDataset of several copies of this one.",
+                    stacklevel=1,
+                )
+                return

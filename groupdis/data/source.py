@@ -51,10 +51,12 @@ class Source(ABC):
     """`images` is an `ImageSet`, or uint8 (N, C, H, W). A plan's rows are positions in it."""
 
     batch_size: int  # labels in a batch, over all ranks
+    images_per_label = 1
     # If set, it is given each built batch with its labels on the CPU, and may change the images.
     finish: Callable[[Tensor, Tensor], None] | None = None
 
     def __init__(self, images: Images) -> None:
+        self.image_set = images if isinstance(images, ImageSet) else None
         if isinstance(images, ImageSet):
             self.stored_rows = images.rows
             images = images.stored
@@ -103,6 +105,19 @@ class Source(ABC):
             elif isinstance(value, int | float | tuple):
                 digest.update(repr(value).encode())
         return digest.hexdigest()[:16]
+
+
+def require_unit_range(images: Tensor) -> None:
+    """Raise unless these floats lie in [0, 1], as those do that a `Feed` has just built."""
+    if torch.compiler.is_compiling() or not images.numel():
+        return
+    if hasattr(images, "built_version") and images.built_version == images._version:
+        return
+    if images.is_cuda and torch.cuda.is_current_stream_capturing():
+        return  # a graph cannot wait for a result
+    low, high = (bound.item() for bound in images.detach().aminmax())
+    if not -1e-3 <= low <= high <= 1 + 1e-3:  # resampling may overshoot by a rounding
+        raise ValueError(f"float pixels must lie in [0, 1], got values from {low:g} to {high:g}")
 
 
 def positive(**counts: int) -> None:

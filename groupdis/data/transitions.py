@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from groupdis._boundary import boundary
 from groupdis.data.actions import Action, Affine, affine_maps, then
 from groupdis.data.source import (
     ImageBatch,
@@ -41,6 +42,7 @@ class Jitter(NamedTuple):
 class PlainImages(Source):
     """Random batches of uint8 `images` (N, C, H, W)."""
 
+    @boundary
     def __init__(self, images: Images, batch_size: int = 128) -> None:
         super().__init__(images)
         positive(batch_size=batch_size)
@@ -63,6 +65,10 @@ class TransitionSource(Source):
         super().__init__(images)
         positive(batch_size=batch_size, **{"the number of actions": num_actions})
         self.num_actions, self.batch_size, self.views = num_actions, batch_size, views
+
+    @property
+    def images_per_label(self) -> int:  # type: ignore[override]
+        return 3 if self.views else 2
 
     def batch(self, images: Tensor, labels: Tensor) -> TransitionBatch:
         return TransitionBatch(images, labels)
@@ -90,6 +96,7 @@ class AugmentedImages(TransitionSource):
     float32 images in [0, 1], on the training device, and returns one of the same shape.
     """
 
+    @boundary
     def __init__(
         self,
         images: Images,
@@ -139,6 +146,7 @@ class AugmentedImages(TransitionSource):
 class RecordedTransitions(TransitionSource):
     """Triples that were observed: action number actions[i] turned before[i] into after[i]."""
 
+    @boundary
     def __init__(
         self,
         before: Tensor,

@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
+from groupdis._boundary import boundary
+from groupdis._progress import progress_bar
 from groupdis.data.factors import (
     Circular,
     as_factor,
@@ -29,6 +30,7 @@ _MOST_TRAINING = 2_000  # images that are judged only for comparison
 _TRAINING = "seen groups (training images)"
 
 
+@boundary
 def score_codes(
     instance: Any,
     group: Any = None,
@@ -169,7 +171,7 @@ def _probe(
     if ids is not None:
         tasks.append(readings.group_task(group_title, ids, fit, test))
     probed = []
-    for task in tqdm(tasks, "probing", delay=1, disable=not progress):
+    for task in progress_bar(progress, "probing", len(tasks), "factor", iterable=tasks, delay=1):
         reading = readings.read(codes, task)
         if isinstance(reading, str):
             found.notes.append(f"“{task.name}” was not probed: {reading}.")

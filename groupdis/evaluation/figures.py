@@ -1,16 +1,17 @@
 """The pictures of a report: of the strongest leaks, and of what a model makes of images."""
 
 import base64
-import io
 from dataclasses import dataclass
 from functools import cached_property
 
 import torch
+import torch.nn.functional as F
 from matplotlib.figure import Figure
 from PIL import Image
 from torch import Tensor
 
 from groupdis import pictures
+from groupdis._files import signed_picture
 from groupdis.data import ImageSet
 from groupdis.data.factors import is_known
 from groupdis.data.imageset import ranks_in_group
@@ -31,12 +32,7 @@ class Picture:
 
     @cached_property
     def png(self) -> bytes:
-        content = io.BytesIO()
-        if isinstance(self.image, Figure):
-            self.image.savefig(content, format="png", dpi=90)
-        else:
-            self.image.save(content, "png")
-        return content.getvalue()
+        return signed_picture(self.image)
 
     @property
     def address(self) -> str:
@@ -94,7 +90,8 @@ def of_model(model: Model, images: ImageSet, pca: PixelPCA | None) -> list[Pictu
         titles.insert(2, f"PCA's reconstructions from {len(pca.axes)} components")
     caption = f"From the top: {'; '.join(titles)}."
     shown = [
-        Picture("reconstructions", "Reconstructions and samples", caption, pictures.grid(rows))
+        _prepared(model, images),
+        Picture("reconstructions", "Reconstructions and samples", caption, pictures.grid(rows)),
     ]
     if isinstance(model, GroupModel):
         caption = "The instance code of the top row with the group code of the left column."
@@ -119,6 +116,24 @@ def of_model(model: Model, images: ImageSet, pca: PixelPCA | None) -> list[Pictu
         moves = context.transition_grid(model, top[:4])
         shown.append(Picture("transitions", "Transitions", caption, moves))
     return shown + _embeddings(model, images)
+
+
+def _prepared(model: Model, images: ImageSet) -> Picture:
+    """A sheet of the images as the model gets them, a row for each of the first groups."""
+    groups = torch.arange(len(images)) // 10 if images.groups is None else images.groups
+    numbers = groups.unique()[:8].tolist()
+    rows = [images.images((groups == number).nonzero()[:10, 0]) / 255 for number in numbers]
+    longest = max(map(len, rows))
+    rows = [F.pad(row, [0] * 7 + [longest - len(row)], value=0.25) for row in rows]
+    caption = f"Prepared as {model.preparation.describe()}."
+    if images.survey and (remarks := images.survey.remarks(model.preparation)):
+        caption += f" Of all {len(images.stored):,} images: {'; '.join(remarks)}."
+    if images.groups is not None:
+        names = [*images.group_names, "no group"]
+        caption += f" The rows are {', '.join(f'“{names[number]}”' for number in numbers)}."
+    if images.shape[0] not in (1, 3):
+        caption += " Red, green and blue show the first, middle and last third of the channels."
+    return Picture("prepared", "What the model sees", caption, pictures.grid(rows))
 
 
 def _embeddings(model: Model, images: ImageSet) -> list[Picture]:

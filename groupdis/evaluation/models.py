@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from groupdis._boundary import boundary
+from groupdis._files import PathLike, as_path
 from groupdis.data import ImageSet, as_image_set
 from groupdis.data.factors import joined
 from groupdis.data.feed import reseed
@@ -32,13 +34,14 @@ def fixed_draws(model: Model) -> Iterator[None]:
         yield
 
 
+@boundary
 def evaluate(
-    model: Model | Path | str,
+    model: Model | PathLike,
     images: Any,
     test: Any = None,
     progress: bool = True,
     *,
-    run: Path | str | None = None,
+    run: PathLike | None = None,
 ) -> Evaluation:
     """Score a model or a run on `test`, with probes fitted on `images`.
 
@@ -50,10 +53,11 @@ def evaluate(
     if not isinstance(model, Model):
         run, model = model, runs.load(model)
     assert isinstance(model, Model)
-    whole = as_image_set(images, model.image_shape, progress)
-    trained_on = whole.rows if run is None else whole.rows[_trained(Path(run), whole)]
+    run = None if run is None else as_path(run)
+    whole = as_image_set(images, model, progress)
+    trained_on = whole.rows if run is None else whole.rows[_trained(run, whole)]
     if test is not None:
-        train, test = whole, as_image_set(test, model.image_shape, progress)
+        train, test = whole, as_image_set(test, model, progress)
     elif run is None:
         train, test = whole.split()
         trained_on = train.rows
@@ -67,14 +71,14 @@ def evaluate(
     parts = [train, test] if len(test) else [train]
     encoded = [model.encode_all(part, progress) for part in parts]
     trained_in_test = (
-        torch.zeros(len(test), dtype=torch.bool) if run is None else _trained(Path(run), test)
+        torch.zeros(len(test), dtype=torch.bool) if run is None else _trained(run, test)
     )
     found = score_codes(
         *(torch.cat([codes[name] for codes in encoded]) for name in model.code_dims),
         **_labels(*parts),
         test=torch.arange(len(train) + len(test)) >= len(train),
         shared=parts[-1].shared,
-        circular=_periods(run, train, test),
+        circular=_periods(model, train, test),
         trained=torch.cat([torch.isin(train.rows, trained_on), trained_in_test]),
         seen_groups=seen_groups - {""},
         group_title=parts[-1].group_title,
@@ -107,10 +111,10 @@ def unseen_apart(images: ImageSet, trained: Tensor) -> tuple[ImageSet, ImageSet]
     return images.subset(~trained).split(share=1 / 3)
 
 
-def _periods(run: Path | str | None, train: ImageSet, test: ImageSet) -> dict[str, float]:
+def _periods(model: Model, train: ImageSet, test: ImageSet) -> dict[str, float]:
     """A factor that was circular in training stays so."""
-    saved = {} if run is None else runs.read_config(Path(run)).get("notes", {}).get("circular", {})
-    return {n: saved[n] for n in saved if n in train.factors} | train.circular | test.circular
+    periods = model.columns.circular | train.columns.circular | test.columns.circular
+    return {name: period for name, period in periods.items() if name in train.factors}
 
 
 def _labels(*sets: ImageSet) -> dict[str, Any]:

@@ -6,7 +6,9 @@ from typing import Any
 
 import jinja2
 
-from groupdis._files import write_atomically
+from groupdis import _files
+from groupdis._boundary import boundary
+from groupdis._files import METRICS, REPORT, PathLike, as_path
 from groupdis.data import as_image_set
 from groupdis.evaluation import figures, plots
 from groupdis.evaluation.dependence import CONFIDENCE, TOLERANCE
@@ -16,7 +18,7 @@ from groupdis.evaluation.models import fixed_draws
 from groupdis.evaluation.results import Evaluation
 from groupdis.evaluation.verdicts import QUESTIONS
 from groupdis.models import Model
-from groupdis.training import runs
+from groupdis.training import results
 
 LABELS = {
     "psnr": "reconstruction PSNR, dB",
@@ -96,25 +98,28 @@ def _rendered(template: str, evaluation: Evaluation, leaks: dict[str, Picture], 
     )
 
 
+@boundary
 def notebook_html(evaluation: Evaluation) -> str:
     """Return the verdicts and tables of the report, as part of a page."""
     return _rendered("findings.html", evaluation, figures.of_leaks(evaluation))
 
 
+@boundary
 def write_report(
-    folder: Path | str,
+    folder: PathLike,
     evaluation: Evaluation,
     model: Model | None = None,
     images: Any = None,
-    run: Path | None = None,
+    run: PathLike | None = None,
+    overwrite: bool = False,
 ) -> Path:
-    """Write report.html and add the scores to metrics.json.
+    """Write report.html and add the scores to metrics.json, in place of any earlier report.
 
     `model` on `images` adds pictures. The loss curves are those of `run`, by default `folder`.
+    Only with `overwrite` is a file replaced that groupdis did not write.
     """
-    folder = Path(folder)
-    folder.mkdir(parents=True, exist_ok=True)
-    metrics = runs.read_metrics(run or folder)
+    folder = as_path(folder)
+    metrics = results.read_metrics(as_path(run or folder))
     shown: list[Picture] = []
     if losses := dict(metrics.get("losses", {})):
         steps = losses.pop("step")
@@ -122,9 +127,7 @@ def write_report(
         shown.append(Picture("losses", "Losses", "Before weighting, by training step.", figure))
     if model is not None and images is not None:
         with fixed_draws(model):
-            shown += figures.of_model(
-                model, as_image_set(images, model.image_shape), evaluation.pca
-            )
+            shown += figures.of_model(model, as_image_set(images, model), evaluation.pca)
     leaks = figures.of_leaks(evaluation)
     page = _rendered(
         "report.html",
@@ -134,8 +137,12 @@ def write_report(
         pictures=shown,
         arguments=model and json.dumps({"model": type(model).__name__} | model.arguments),
     )
-    for picture in [*leaks.values(), *shown]:
-        write_atomically(folder / f"{picture.name}.png", picture.png)
-    runs.write_json(folder / runs.METRICS, metrics | evaluation.as_json())
-    write_atomically(folder / runs.REPORT, page.encode(errors="backslashreplace"))
-    return folder / runs.REPORT
+    contents = {folder / f"{shot.name}.png": shot.png for shot in [*leaks.values(), *shown]}
+    contents[folder / METRICS] = _files.signed_json(metrics | evaluation.as_json())
+    contents[folder / REPORT] = page.encode(errors="backslashreplace")
+    with _files.locked(folder):
+        earlier = set(filter(_files.is_ours, results.report_files(folder)))
+        _files.write_files(contents, overwrite)
+        for path in earlier - contents.keys():
+            path.unlink()
+    return folder / REPORT

@@ -1,16 +1,21 @@
 """What the trainer, and users, can ask of every model."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, is_dataclass
+from dataclasses import asdict, is_dataclass, replace
+from functools import wraps
 from math import prod
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from tqdm import tqdm
 
 from groupdis import ops
-from groupdis.data import ImageSet, Source
+from groupdis._boundary import boundary
+from groupdis._progress import progress_bar
+from groupdis.data import ImageSet, Preparation, Source
+from groupdis.data.columns import Columns
+from groupdis.data.source import require_unit_range
 from groupdis.nn import Decoder, Encoder, Network
 
 NETWORK = Network(channels=(16, 32, 64), hidden=(256,), activation="silu")
@@ -25,6 +30,27 @@ _RUN_VALUES = {"cpu": 3 << 18, "other": 1 << 25}
 
 def as_network(network: Network | dict) -> Network:
     return Network(**network) if isinstance(network, dict) else network
+
+
+def phase(losses: Callable[[Any, Any], Losses]) -> Callable[[Any, Any], Losses]:
+    """Mark a model's method as a phase, which checks the batch that it is given."""
+
+    @wraps(losses)
+    def checked(model: Any, batch: Any) -> Losses:
+        if not batch.images.is_floating_point():
+            raise TypeError(f"a batch's images must be floats in [0, 1], got {batch.images.dtype}")
+        require_unit_range(batch.images)
+        return losses(model, batch)
+
+    return checked
+
+
+def as_tensor(name: str, values: Tensor | np.ndarray) -> Tensor:
+    if isinstance(values, Tensor):
+        return values
+    if not isinstance(values, np.ndarray):
+        raise TypeError(f"{name} must be a tensor or an array, got {type(values).__name__}")
+    return torch.from_numpy(np.require(values, values.dtype.newbyteorder("="), ["C", "W"]))
 
 
 class Model(nn.Module):
@@ -61,6 +87,8 @@ class Model(nn.Module):
             name: asdict(value) if is_dataclass(value) else value  # type: ignore[arg-type]
             for name, value in arguments.items()
         }
+        # How the training images were read, which `begin` learns from them.
+        self.preparation, self.columns = Preparation(*self.image_shape), Columns()
         self.register_buffer("_like", torch.empty(0), persistent=False)  # has our device and dtype
         self.loss_weights: dict[str, float] = {}
         # By loss name: from the run's progress, in [0, 1), to a factor on that loss's weight.
@@ -96,16 +124,16 @@ class Model(nn.Module):
         out = self.decoder(latent, drop=False)
         return out.sigmoid_() if self.likelihood == "bernoulli" else out.clamp_(0, 1)
 
+    @boundary
     def encode_all(self, images: ImageSet, progress: bool = True) -> dict[str, Tensor]:
         """Return each code by name, on the CPU, for a set that need not fit in memory."""
         latent = torch.empty(len(images), sum(self.code_dims.values()))
-        with tqdm(
-            desc="encoding", total=len(images), unit="image", delay=1, disable=not progress
-        ) as bar:
+        with progress_bar(progress, "encoding", len(images), "image", delay=1) as bar:
             for rows in images.slices():
                 latent[rows] = self._encoded(images.images(rows))
                 bar.update(len(latent[rows]))
-        return dict(zip(self.code_dims, latent.split([*self.code_dims.values()], 1), strict=True))
+        codes = map(Tensor.contiguous, latent.split([*self.code_dims.values()], 1))
+        return dict(zip(self.code_dims, codes, strict=True))
 
     def phases(self) -> list[Phase]:
         raise NotImplementedError
@@ -157,6 +185,9 @@ class Model(nn.Module):
                 f"the model takes images of shape {self.image_shape} "
                 f"but the data has {source.image_shape}"
             )
+        if (given := source.image_set) is not None and given.preparation is not None:
+            self.preparation = replace(given.preparation, channels=self.image_shape[0])
+            self.columns = given.columns
 
     def _weight(self, name: str) -> Tensor:
         return getattr(self, f"{name}_weight")
@@ -167,8 +198,7 @@ class Model(nn.Module):
 
     def _encoded(self, images: Tensor, core: Callable[[Tensor], Tensor] | None = None) -> Tensor:
         """Apply `to_latent`, or `core`, to images as users hold them."""
-        if not isinstance(images, Tensor):
-            raise TypeError(f"images must be a tensor, got {type(images).__name__}")
+        images = as_tensor("images", images)
         if images.shape[1:] != self.image_shape:
             raise ValueError(
                 f"images must have shape (N, {', '.join(map(str, self.image_shape))}), "
@@ -182,10 +212,8 @@ class Model(nn.Module):
             if run.dtype is torch.uint8:
                 rows = torch.arange(run.shape[0], device=like.device)
                 run = ops.gather_images(run.to(like.device), rows, dtype=like.dtype)
-            elif len(run):
-                low, high = (bound.item() for bound in run.detach().aminmax())
-                if not -1e-3 <= low <= high <= 1 + 1e-3:  # resampling may overshoot by a rounding
-                    raise ValueError(f"float images must lie in [0, 1], got [{low}, {high}]")
+            else:
+                require_unit_range(run)
             return (core or self.to_latent)(run.to(like))
 
         return self._in_runs(encode, images)
@@ -210,6 +238,8 @@ class Model(nn.Module):
         return out
 
 
-def check_codes(name: str, codes: Tensor, dims: int) -> None:
+def as_codes(name: str, codes: Tensor | np.ndarray, dims: int) -> Tensor:
+    codes = as_tensor(name, codes)
     if codes.ndim != 2 or codes.shape[1] != dims:
         raise ValueError(f"{name} must have shape (N, {dims}), got {tuple(codes.shape)}")
+    return codes

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from groupdis import ops
+from groupdis._boundary import plain_arguments
 from groupdis.data import PAPER_ACTIONS, Affine, Source, TransitionBatch
 from groupdis.data.actions import Action
 from groupdis.data.transitions import TransitionSource
-from groupdis.models.base import NETWORK, Losses, Phase, as_network, check_codes
+from groupdis.models.base import NETWORK, Losses, Phase, as_codes, as_network, phase
 from groupdis.models.invariance import Invariance
 from groupdis.models.vae import SingleCode
 from groupdis.nn import MLP, Network
@@ -25,6 +26,7 @@ class ContextVAE(SingleCode):
     warps; without them, the objective is the paper's. `loss_weights` changes weights by name.
     """
 
+    @plain_arguments
     def __init__(
         self,
         image_shape: Sequence[int],
@@ -65,8 +67,7 @@ class ContextVAE(SingleCode):
 
         An action is a position in `self.actions`: one for all rows of `z`, or one for each.
         """
-        check_codes("z", z, self.latent)
-        z, count = z.to(self._like), len(self.actions)
+        z, count = as_codes("z", z, self.latent).to(self._like), len(self.actions)
         for given in (action, *more):
             numbers = torch.as_tensor(given)
             if numbers.is_floating_point() or numbers.shape not in ((), (1,), z.shape[:1]):
@@ -105,6 +106,7 @@ class ContextVAE(SingleCode):
         )
         return z + change, logvar
 
+    @phase
     def _elbo(self, batch: TransitionBatch) -> Losses:
         count = len(batch.actions)
         images = self.encoder.laid_out(

@@ -6,8 +6,8 @@ N(0, I) in every group. A code that has one distribution in all groups says noth
 
 import torch
 from torch import Tensor, nn
-from tqdm import tqdm
 
+from groupdis._progress import progress_bar
 from groupdis.nn import MLP, Network
 from groupdis.nn.optimizer import descend
 
@@ -75,7 +75,7 @@ class Flow(nn.Module):
         self.couplings.requires_grad_(True)
         try:
             made = descend(self, loss, steps, 3e-3, 0.01)
-            for _ in tqdm(made, "evening out", steps, unit="step", disable=not progress):
+            for _ in progress_bar(progress, "evening out", steps, "step", iterable=made):
                 done += 1
         finally:
             self.couplings.requires_grad_(False)

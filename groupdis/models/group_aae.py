@@ -9,11 +9,12 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from groupdis import ops
+from groupdis._boundary import boundary, plain_arguments
 from groupdis.data import Feed, GroupBatch, Source
 from groupdis.data.groups import GroupSource
 from groupdis.data.imageset import fellows
 from groupdis.models.active import ActiveDimensions
-from groupdis.models.base import NETWORK, Losses, Phase, as_network
+from groupdis.models.base import NETWORK, Losses, Phase, as_network, phase
 from groupdis.models.flow import Flow
 from groupdis.models.grouped import Codes, GroupModel
 from groupdis.models.separation import Separator
@@ -35,6 +36,7 @@ class GroupAAE(GroupModel):
     over the whole latent. `loss_weights` changes weights by name.
     """
 
+    @plain_arguments
     def __init__(
         self,
         image_shape: Sequence[int],
@@ -113,6 +115,7 @@ class GroupAAE(GroupModel):
     def prune(self) -> None:
         self.flow = self._fitted_flow()
 
+    @boundary
     @torch.no_grad()
     def finish(self, source: Source, steps: int, progress: bool = False) -> None:
         """Narrow the group code, and fit the flow if the separator has left the leak to it."""
@@ -188,20 +191,24 @@ class GroupAAE(GroupModel):
         """Return as many samples of the prior as `z` has rows, and then `z`."""
         return torch.cat([self.prior(z.shape[0]).to(z.dtype), z])
 
+    @phase
     def _reconstruct(self, batch: GroupBatch) -> Losses:
         logits = self.decoder(self._latent(batch, pooled=True))
         return {"reconstruction": ops.reconstruction_loss(logits, batch.images, self.likelihood)}
 
+    @phase
     def _discriminate(self, batch: GroupBatch) -> Losses:
         with torch.no_grad():
             z = self._latent(batch, self.regularize == "after", drop=False)
         logits = self.discriminators[0](self._after_prior(z))
         return {"discriminator": ops.discriminator_loss(*logits.chunk(2))}
 
+    @phase
     def _generate(self, batch: GroupBatch) -> Losses:
         z = self._latent(batch, self.regularize == "after")
         return {"generator": ops.generator_loss(self.discriminators[0](z, drop=False, frozen=True))}
 
+    @phase
     def _separate(self, batch: GroupBatch) -> Losses:
         assert self.separator is not None
         images = self.encoder.laid_out(batch.images)

@@ -7,8 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from groupdis import ops
+from groupdis._boundary import plain_arguments
 from groupdis.data import GroupBatch
-from groupdis.models.base import NETWORK, Losses, Phase
+from groupdis.models.base import NETWORK, Losses, Phase, phase
 from groupdis.models.grouped import GroupModel
 from groupdis.nn import Network
 
@@ -22,6 +23,7 @@ class GroupVAE(GroupModel):
     "samples" draws from each member's own Gaussian, counts each one's KL, and takes the mean.
     """
 
+    @plain_arguments
     def __init__(
         self,
         image_shape: Sequence[int],
@@ -47,6 +49,7 @@ class GroupVAE(GroupModel):
     def phases(self) -> list[Phase]:
         return [self._elbo]
 
+    @phase
     def _elbo(self, batch: GroupBatch) -> Losses:
         """Both losses are per image: the batch's negative ELBO over its number of images."""
         images, (_, groups, count) = self.encoder.laid_out(batch.images), batch

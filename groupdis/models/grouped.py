@@ -8,7 +8,7 @@ from torch import Tensor
 
 from groupdis.data import Source
 from groupdis.data.groups import GroupSource
-from groupdis.models.base import Model, as_network, check_codes
+from groupdis.models.base import Model, as_codes, as_network
 from groupdis.nn import Decoder, Encoder, Network
 
 
@@ -41,7 +41,7 @@ class GroupModel(Model):
 
     def encode(self, images: Tensor) -> Codes:
         """Return the posterior means of images (N, C, H, W), uint8 or in [0, 1], each alone."""
-        return Codes(*self._encoded(images).split_with_sizes(self.dims, dim=1))
+        return Codes(*map(Tensor.contiguous, self._encoded(images).split_with_sizes(self.dims, 1)))
 
     def encode_group(self, images: Tensor) -> Tensor:
         """Return one group code (1, group_dims) from several members of a group."""
@@ -51,8 +51,8 @@ class GroupModel(Model):
 
     def decode(self, instance: Tensor, group: Tensor) -> Tensor:
         """Return images in [0, 1]. A single row of either code is paired with all of the other."""
-        check_codes("instance", instance, self.dims[0])
-        check_codes("group", group, self.dims[1])
+        instance = as_codes("instance", instance, self.dims[0])
+        group = as_codes("group", group, self.dims[1])
         if instance.shape[0] != group.shape[0]:
             if 1 not in (len(instance), len(group)):
                 raise ValueError(f"got {len(instance)} instance codes but {len(group)} group codes")

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from groupdis import ops
+from groupdis._boundary import plain_arguments
 from groupdis.data.source import Batch
-from groupdis.models.base import NETWORK, Losses, Model, Phase, as_network, check_codes
+from groupdis.models.base import NETWORK, Losses, Model, Phase, as_codes, as_network, phase
 from groupdis.nn import Decoder, Encoder, Network
 
 
@@ -35,8 +36,7 @@ class SingleCode(Model):
 
     def decode(self, z: Tensor) -> Tensor:
         """Return images in [0, 1]."""
-        check_codes("z", z, self.latent)
-        return self._decoded(z)
+        return self._decoded(as_codes("z", z, self.latent))
 
     def sample_prior(self, count: int) -> Tensor:
         return torch.randn(count, self.latent, device=self.device)
@@ -70,6 +70,7 @@ class VAE(SingleCode):
     It trains on the images of any source.
     """
 
+    @plain_arguments
     def __init__(
         self,
         image_shape: Sequence[int],
@@ -91,6 +92,7 @@ class VAE(SingleCode):
     def phases(self) -> list[Phase]:
         return [self._elbo]
 
+    @phase
     def _elbo(self, batch: Batch) -> Losses:
         images = self.encoder.laid_out(batch.images)
         z, kl = ops.reparameterize(*self.encoder(images).chunk(2, dim=1))

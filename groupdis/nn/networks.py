@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from math import prod
+from operator import index
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from groupdis import ops, reference
+from groupdis._boundary import plain
 from groupdis.nn.layers import Dense, DoublingConv, HalvingConv, matched, may_fuse
 
 Shape = tuple[int, int, int]  # channels, height, width
@@ -24,6 +26,11 @@ class Network:
     activation: str = "relu"
     dropout: float = 0.0  # after each hidden layer
     he_init: bool = True  # otherwise PyTorch's own initialisation, which starts far smaller
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            sizes = name in ("channels", "hidden")
+            object.__setattr__(self, name, tuple(map(index, value)) if sizes else plain(value))
 
     def shapes(self, image: Shape) -> list[Shape]:
         """Return the image's shape and that after each convolution."""

@@ -33,7 +33,7 @@ class Ranks:
         if self.leads:
             try:
                 outcome[0] = job()
-            except (OSError, ValueError, FloatingPointError) as error:
+            except (OSError, ValueError, FloatingPointError, MemoryError) as error:
                 outcome[1] = error
         dist.broadcast_object_list(outcome)
         if outcome[1]:

@@ -1,9 +1,9 @@
 """The run folder: JSON and safetensors only, so opening one executes nothing from it."""
 
-import itertools
 import json
 import warnings
 import zlib
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -11,54 +11,17 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from groupdis._files import write_atomically
+from groupdis import _files
+from groupdis._boundary import boundary
+from groupdis._files import CONFIG, REPORT, PathLike, as_path
+from groupdis.data import Preparation
+from groupdis.data.columns import Columns
 from groupdis.models import MODELS, Model
+from groupdis.training.results import report_files
 from groupdis.training.settings import FREE_ON_RESUME, resolve_device
 
-FORMAT = 1
-CONFIG, METRICS, REPORT = "config.json", "metrics.json", "report.html"
+FORMAT = 2
 WEIGHTS, STATE, SEEN = "model.safetensors", "state.safetensors", "seen.safetensors"
-_LATER = "evaluation-"  # and a number: the folders of further reports
-
-
-def write_json(path: Path, value: Any) -> None:
-    write_atomically(path, (json.dumps(value, indent=2) + "\n").encode())
-
-
-def read_metrics(run: Path) -> dict:
-    """They can all be made again, so a missing or damaged file counts as empty."""
-    try:
-        return dict(json.loads((run / METRICS).read_bytes()))
-    except (FileNotFoundError, NotADirectoryError, ValueError, TypeError):
-        return {}
-
-
-def new_report_folder(run: Path) -> Path:
-    """Return `run` if it has no report, and otherwise a free folder inside it."""
-    folders = (run / f"{_LATER}{i}" if i else run for i in itertools.count())
-    return next(folder for folder in folders if not (folder / REPORT).exists())
-
-
-def warn_of_failed_verdicts(run: Path | str) -> None:
-    """Warn of each direction that any evaluation in the run's folder failed for these weights."""
-    run, failed = Path(run), {}
-    losses = read_metrics(run).get("losses")
-    for folder in [run, *sorted(run.glob(f"{_LATER}*/"))]:
-        metrics = read_metrics(folder)
-        verdicts = metrics.get("verdicts")
-        # A resumed run has more losses than the evaluations that came before.
-        if isinstance(verdicts, dict) and metrics.get("losses") == losses:
-            for direction, found in verdicts.items():
-                if isinstance(found, dict) and found.get("result") == "fail":
-                    failed[direction] = f"{found.get('reason', '')} See {folder / REPORT}"
-    for reason in failed.values():
-        warnings.warn(f"{run} failed its evaluation. {reason}", stacklevel=3)
-
-
-def write_losses(run: Path, losses: dict[str, list[float]]) -> None:
-    """Scores and the report describe earlier weights, so they go."""
-    (run / REPORT).unlink(missing_ok=True)
-    write_json(run / METRICS, {"losses": losses})
 
 
 def _checksum(tensors: dict[str, Tensor]) -> str:
@@ -70,7 +33,9 @@ def _checksum(tensors: dict[str, Tensor]) -> str:
 
 def write_tensors(path: Path, tensors: dict[str, Tensor], **notes: str) -> None:
     plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-    write_atomically(path, safetensors.torch.save(plain, {"crc32": _checksum(plain)} | notes))
+    content = safetensors.torch.save(plain, {"crc32": _checksum(plain)} | notes)
+    # In a run's own folder, even a file that was damaged beyond recognition is the run's.
+    _files.write_files({path: content}, overwrite=_files.is_ours(path.with_name(CONFIG)))
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
@@ -107,24 +72,51 @@ def read_config(run: Path) -> dict:
         )
     if not {"model", "arguments", "batch_size", "data", "settings"} <= config.keys():
         raise ValueError(f"{path} is damaged: it holds only {list(config)}")
+    return _migrated(config)
+
+
+def _migrated(config: dict) -> dict:
+    if config["format"] == 1:
+        preparation = Preparation.of_format_1(config["arguments"]["image_shape"])
+        config |= {"preparation": asdict(preparation), "columns": {}}
     return config
 
 
-def require_unused(run: Path) -> None:
-    if any((run / name).exists() for name in (METRICS, REPORT)) and not (run / CONFIG).exists():
-        raise FileExistsError(f"{run} already holds a report; choose another folder")
-    if run.is_file():
-        raise FileExistsError(f"{run} is a file, but a run needs a folder")
-    if any((run / name).exists() for name in (CONFIG, WEIGHTS, STATE)):
-        raise FileExistsError(f"{run} already holds a run; resume it or choose another folder")
+def how_read(run: Path, config: dict) -> tuple[Preparation, Columns]:
+    """Return how the run's training data was read."""
+    try:
+        return Preparation(**config["preparation"]), Columns(**config["columns"])
+    except (KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"{run / CONFIG} is damaged: {error!r}") from error
 
 
-def begin(run: Path, config: dict, resume: bool) -> dict[str, Tensor] | None:
-    """Write the run's config, and return the state to continue from, if any."""
-    config = {"format": FORMAT} | config
-    state = None
+def has_checkpoint(run: Path) -> bool:
+    """A run that was stopped before its first one holds nothing that could be lost."""
+    return (run / STATE).exists() or (run / WEIGHTS).exists()
+
+
+def require_writable(run: Path, resume: bool) -> None:
+    """Raise if training into `run`, or its report, would replace anything but what it resumes."""
     if resume:
-        before, now = _fixed(read_config(run)), _fixed(json.loads(json.dumps(config)))
+        read_config(run)
+    elif has_checkpoint(run) and _files.is_ours(run / CONFIG):
+        raise FileExistsError(f"{run} already holds a run; resume it or choose another folder")
+    elif _files.is_ours(run / REPORT):
+        raise FileExistsError(f"{run} already holds a report; choose another folder")
+    elif has_checkpoint(run):
+        raise FileExistsError(f"{run} already holds weights; choose another folder")
+    else:
+        _files.require_ours([run / CONFIG, run / SEEN])
+    _files.require_ours(report_files(run))
+
+
+def begin(run: Path, config: dict, resume: bool) -> tuple[dict, dict[str, Tensor] | None]:
+    """Write the config of a locked run. Return it, and the state to continue from, if any."""
+    require_writable(run, resume)
+    config, state = json.loads(_files.as_json({"format": FORMAT} | config)), None
+    if resume:
+        saved = read_config(run)
+        before, now = _fixed(saved), _fixed(config)
         # Other data often changes the defaults, and another batch changes the data's digest.
         if changed := [name for name, value in now.items() if before.get(name) != value]:
             reasons = [
@@ -134,16 +126,15 @@ def begin(run: Path, config: dict, resume: bool) -> dict[str, Tensor] | None:
                 for name in changed[:2]
             ]
             raise ValueError(f"cannot resume {run}: {'; '.join(reasons)}")
-        # With neither file, the run was killed before its first checkpoint.
-        if (run / STATE).exists() or (run / WEIGHTS).exists():
+        config["preparation"] = saved["preparation"]
+        if has_checkpoint(run):
             state = read_tensors(run / STATE)
             if (done := int(state["steps_done"])) > (steps := config["settings"]["steps"]):
                 raise ValueError(f"{run} has made {done} steps, more than {steps}")
-    else:
-        require_unused(run)
-    run.mkdir(parents=True, exist_ok=True)
-    write_json(run / CONFIG, config)
-    return state
+    for leftover in run.glob(f"*{_files.PARTIAL}"):  # of a process that was killed
+        leftover.unlink()
+    _files.write_files({run / CONFIG: _files.as_json(config)}, overwrite=resume)
+    return config, state
 
 
 def _fixed(config: dict) -> dict:
@@ -152,9 +143,10 @@ def _fixed(config: dict) -> dict:
     return {"data": config["data"]} | named | config["arguments"] | settings
 
 
-def load(run: Path | str, device: torch.device | str = "cpu") -> Any:
+@boundary
+def load(run: PathLike, device: torch.device | str = "cpu") -> Any:
     """Open the model that a trainer saved in the folder `run`, in eval mode."""
-    run = Path(run)
+    run = as_path(run)
     config = read_config(run)
     weights = read_tensors(run / WEIGHTS)
     try:
@@ -165,6 +157,7 @@ def load(run: Path | str, device: torch.device | str = "cpu") -> Any:
         raise ValueError(
             f"{run} is damaged: its {CONFIG} and {WEIGHTS} disagree: {error!r}"
         ) from error
+    model.preparation, model.columns = how_read(run, config)
     with safetensors.safe_open(run / WEIGHTS, "pt") as file:
         if stopped := (file.metadata() or {}).get("unfinished"):
             warnings.warn(f"{run} is unfinished, at {stopped}; resume it first", stacklevel=2)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from groupdis import ops
+from groupdis._boundary import plain
 
 PRECISIONS = ("auto", "fp32", "bf16")
 FREE_ON_RESUME = {
@@ -36,6 +37,10 @@ class Settings:
     checkpoint_seconds: float = 60.0
 
     def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            object.__setattr__(self, name, plain(value))
+        object.__setattr__(self, "betas", tuple(map(float, self.betas)))
+        object.__setattr__(self, "device", str(self.device))
         if self.steps < 1:
             raise ValueError(f"steps must be at least 1, got {self.steps}")
         if not 0 <= self.seed < 2**63:

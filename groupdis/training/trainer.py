@@ -9,15 +9,18 @@ from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from groupdis import ops
+from groupdis._boundary import boundary, usual_state
+from groupdis._files import PathLike, as_path, locked
+from groupdis._progress import progress_bar
+from groupdis._room import exhaustion_explained
 from groupdis.data import Feed, Source
 from groupdis.data.feed import reseed
 from groupdis.data.imageset import checksums
 from groupdis.models import Model
 from groupdis.nn.optimizer import Optimizer
-from groupdis.training import runs
+from groupdis.training import results, room, runs
 from groupdis.training.graph import Graphed
 from groupdis.training.interrupts import deferred_signals
 from groupdis.training.memory import freed_memory_kept
@@ -28,6 +31,21 @@ from groupdis.training.settings import Settings, resolve_device
 LOG_EVERY = 50
 
 AnyModel = TypeVar("AnyModel", bound=Model)
+OnLog = Callable[[int, dict[str, float]], None]
+
+
+@contextmanager
+def claimed(run: Path | None, resume: bool) -> Iterator[None]:
+    """Hold the run's folder for this job, or raise on every rank if it cannot have it."""
+
+    def claim() -> None:
+        if run is not None:
+            stack.enter_context(locked(run))
+            runs.require_writable(run, resume)
+
+    with ExitStack() as stack:
+        Ranks().from_leader(claim)
+        yield
 
 
 class Trainer(Generic[AnyModel]):
@@ -36,6 +54,8 @@ class Trainer(Generic[AnyModel]):
     Under torchrun each rank builds its share of every batch, and only the first one writes.
     """
 
+    @boundary
+    @exhaustion_explained(room.ADVICE)
     def __init__(self, model: AnyModel, source: Source, settings: Settings) -> None:
         model.begin(source)
         self.source, self.settings = source, settings
@@ -75,6 +95,7 @@ class Trainer(Generic[AnyModel]):
             ended: list[bool] = []
             stack.callback(ended.append, True)
 
+            @usual_state()
             def step() -> None:
                 if ended:  # a graph would replay over memory that has been freed
                     raise RuntimeError("step was called after its `with trainer.running()` ended")
@@ -89,28 +110,33 @@ class Trainer(Generic[AnyModel]):
 
             yield step
 
+    @boundary
+    @exhaustion_explained(room.ADVICE)
     def fit(
         self,
-        out: Path | str | None = None,
+        out: PathLike | None = None,
         resume: bool = False,
         progress: bool = True,
-        on_log: Callable[[int, dict[str, float]], None] | None = None,
+        on_log: OnLog | None = None,
     ) -> AnyModel:
         """Train up to the settings' steps, let the model finish, and return it in eval mode.
 
         With `out`, the run is saved there periodically, at the end, and on Ctrl-C or SIGTERM.
         `on_log` is given the step and the mean losses every 50 steps, on the first rank.
         """
-        run = None if out is None else Path(out)
-        if run:
-            self._open(run, resume)
-        elif resume:
+        if out is None and resume:
             raise ValueError("resume needs the folder of the run")
-        run, progress = run if self.ranks.leads else None, progress and self.ranks.leads
+        run = None if out is None else as_path(out)
+        with claimed(run, resume):
+            if run:
+                self._open(run, resume)
+            leads = self.ranks.leads
+            self._train(run if leads else None, progress and leads, on_log)
+        return self.model
+
+    def _train(self, run: Path | None, progress: bool, on_log: OnLog | None) -> None:
         total, saved_at, stop = self.settings.steps, time.monotonic(), False
-        bar = tqdm(
-            total=total, initial=self.steps_done, unit="step", mininterval=0.5, disable=not progress
-        )
+        bar = progress_bar(progress, "training", total, "step", initial=self.steps_done)
         with deferred_signals() as signals, bar, self.running() as step:
             while self.steps_done < total and not stop:
                 step()
@@ -138,7 +164,6 @@ class Trainer(Generic[AnyModel]):
             self._finished = True
             if run:
                 self._save(run)
-        return self.model
 
     def describe(self) -> str:
         native = ops.has_kernels(self.device) and self.settings.backend == "native"
@@ -236,7 +261,7 @@ class Trainer(Generic[AnyModel]):
         # It comes first, and says that the run is finished only once all else is written.
         if not self._finished:
             runs.write_tensors(run / runs.STATE, state)
-        runs.write_losses(run, self.losses())
+        results.write_losses(run, self.losses())
         stopped = f"step {self.steps_done:,} of {self.settings.steps:,}"
         notes = {} if self._finished else {"unfinished": stopped}
         runs.write_tensors(run / runs.WEIGHTS, self._weights(), **notes)
@@ -248,12 +273,16 @@ class Trainer(Generic[AnyModel]):
             config = {
                 "model": type(self.model).__name__,
                 "arguments": self.model.arguments,
+                "preparation": asdict(self.model.preparation),
+                "columns": asdict(self.model.columns),
                 "batch_size": self.source.batch_size,
                 "data": self.source.fingerprint(),
                 "settings": asdict(self.settings),
                 "notes": self.notes,
             }
-            if (state := runs.begin(run, config, resume)) is None:
+            config, state = runs.begin(run, config, resume)
+            self.model.preparation = runs.how_read(run, config)[0]
+            if state is None:
                 seen = checksums(self.source.images, self.source.stored_rows)
                 runs.write_tensors(run / runs.SEEN, {"checksums": seen})
                 return None

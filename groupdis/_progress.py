@@ -1,0 +1,41 @@
+"""Progress bars on a terminal or in a notebook, and a few lines where output goes to a log."""
+
+import math
+import os
+import sys
+from typing import Any
+
+from tqdm import tqdm
+
+_MOST_LINES, _SECONDS_BETWEEN = 10, 10
+
+
+class _Lines:
+    """A file that writes each state of a bar on a line of its own."""
+
+    def write(self, text: str) -> None:
+        if text.strip():
+            print(text.strip(), file=sys.stderr, flush=True)
+
+    def flush(self) -> None:
+        pass
+
+
+def progress_bar(shown: bool, title: str, total: int, unit: str, **how: Any) -> tqdm:
+    if sys.stderr.isatty() or "ipykernel" in sys.modules:
+        how |= {"mininterval": 0.5}
+    else:
+        how |= {
+            "file": _Lines(),
+            "bar_format": "{desc}: {n:,} of {total:,} [{elapsed}<{remaining}, {rate_fmt}{postfix}]",
+            "miniters": total / _MOST_LINES,
+            "mininterval": _SECONDS_BETWEEN,
+            "maxinterval": math.inf,
+        }
+    return tqdm(desc=title, total=total, unit=unit, disable=not shown, **how)
+
+
+def remark(text: str) -> None:
+    """Tell the user of a choice that was made for them, on the first rank alone."""
+    if os.environ.get("RANK", "0") == "0":
+        print(text, file=sys.stderr, flush=True)
