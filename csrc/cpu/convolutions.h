@@ -88,7 +88,7 @@ class ConvolutionStack {
 
  private:
   // A thread's buffers should fit in its core's cache, unless the weights do not either.
-  static constexpr int64_t kBufferBytes = 1 << 17;
+  static constexpr int64_t kBufferBytes = 1 << 18;
 
   int64_t work() const { return product_work(images_ * multiply_adds_); }
   T* buffer(int64_t thread, int number) const { return buffers_[thread * per_thread_ + number]; }
@@ -104,7 +104,7 @@ class ConvolutionStack {
   int64_t count_parts() const {
     const int64_t by_work = lesser(8, images_ * multiply_adds_ / (256 * weights_));
     const int64_t in_tape = images_ * outputs_ / (kPerWord<T> * weights_);
-    if (in_tape < 2 && weights_ * int64_t{sizeof(A)} > 8 * kBufferBytes) return 1;
+    if (in_tape < 2 && weights_ * int64_t{sizeof(A)} > 4 * kBufferBytes) return 1;
     int64_t parts = 2;
     while (2 * parts <= lesser(greater(by_work, in_tape / 4), 256)) parts *= 2;
     return parts;

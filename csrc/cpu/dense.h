@@ -50,8 +50,8 @@ void run_chain(const Call& call, const std::vector<Link<T, Finish>>& links, int6
     return share(runs, threads_for(runs, work), [&](int64_t run, int64_t) {
       const Range range{run * kRun, lesser(rows, (run + 1) * kRun)};
       for (const auto& [product, finish, dropout] : links) {
-        for (int64_t panel = 0; panel < product.panels(); ++panel) {
-          product.run(range, panel, finish);
+        for (int64_t strip = 0; strip < product.strips(); ++strip) {
+          product.run(range, strip, finish);
         }
         if (dropout.active()) Launcher::run<A>(dropout, range.begin, range.end);
       }

@@ -22,6 +22,8 @@ struct Product {
   using A = Acc<T>;
   // Rows that share one packing of a panel, and too few rows to be worth a packing.
   static constexpr int64_t kBlockRows = 16 * kWholeTiles, kFewRows = 2;
+  // Columns that share one pass over `a`: a panel of the widest registers, or several of others.
+  static constexpr int64_t kStripWidth = 256 / sizeof(A);
   static constexpr int64_t kBlockValues = kBlockDepth * kPerWord<T>;
 
   // A transposed `a` holds words: its row k has word k of each row of the product.
@@ -31,8 +33,8 @@ struct Product {
   bool b_transposed;
   int64_t rows, columns, depth;
 
-  int64_t panels() const { return ceil_div(columns, kPanelWidth<T>); }
-  int64_t blocks() const { return ceil_div(rows, kBlockRows) * panels(); }
+  int64_t strips() const { return ceil_div(columns, kStripWidth); }
+  int64_t blocks() const { return ceil_div(rows, kBlockRows) * strips(); }
   int64_t work() const { return product_work(greater(rows, 8) * columns * depth); }
 
   // Calls finish(row, first column, at, sums) on all of one block. `at` counts from that column.
@@ -40,20 +42,20 @@ struct Product {
   void run_block(int64_t block, const Finish& finish) const {
     const int64_t runs = ceil_div(rows, kBlockRows);
     const int64_t size = ceil_div(rows, runs * kWholeTiles) * kWholeTiles;
-    const int64_t first = block / panels() * size;
-    run({first, lesser(rows, first + size)}, block % panels(), finish);
+    const int64_t first = block / strips() * size;
+    run({first, lesser(rows, first + size)}, block % strips(), finish);
   }
 
-  // The same for at most kBlockRows rows of one panel.
+  // The same for at most kBlockRows rows of one strip.
   template <class Finish>
-  void run(Range range, int64_t panel_number, const Finish& finish) const {
-    const int64_t column = panel_number * kPanelWidth<T>;
-    const int64_t width = lesser(kPanelWidth<T>, columns - column);
+  void run(Range range, int64_t strip, const Finish& finish) const {
+    const int64_t column = strip * kStripWidth;
+    const int64_t width = lesser(kStripWidth, columns - column);
     const auto hand_over = [&](int64_t first, int64_t count, const A* sums) {
       const Finish own = finish;  // which no store can change
       for (int64_t i = 0; i < count; ++i) {
         CpuRow<A>{}.each(width, [&](auto at) GD_LAMBDA {
-          own(first + i, column, at, at.load(sums + i * kPanelWidth<T>));
+          own(first + i, column, at, at.load(sums + i * kStripWidth));
         });
       }
     };
@@ -67,32 +69,37 @@ struct Product {
   }
 
  private:
-  // Takes the finished sums of `count` rows, which lie kPanelWidth apart.
+  // Takes the finished sums of `count` rows, which lie kStripWidth apart.
   using Receiver = void (*)(const void* erased, int64_t first, int64_t count, const A* sums);
 
   __attribute__((noinline)) void by_tiles(Range range, int64_t column, int64_t width,
                                           Receiver receive, const void* erased) const {
-    Sums<T> panel[kBlockDepth * kTileVectors], storage[kBlockRows * kTileVectors];
-    static const Strided<kWholeTiles> sum_rows(kPanelWidth<T>), padded_rows(kBlockValues);
+    constexpr int64_t kVectors = kStripWidth / kLanes<T>, kPanel = kPanelWidth<T>;
+    Sums<T> panels[kVectors / kTileVectors][kBlockDepth * kTileVectors];
+    Sums<T> storage[kBlockRows * kVectors];
+    static const Strided<kWholeTiles> sum_rows(kStripWidth), padded_rows(kBlockValues);
     static const Strided<2 * kTileVectors> halves(kLanes<T> / 2);
     const Strided<kWholeTiles> a_rows(a_transposed ? kPerWord<T> : a.stride);
     const Strided<kBlockDepth> a_steps(a_transposed ? a.stride : kPerWord<T>);
-    const int vectors = ceil_div(width, kLanes<T>);
     for (int64_t k = 0; k < depth; k += kBlockValues) {
       const int64_t values = lesser(kBlockValues, depth - k);
-      if (b_transposed) {
-        pack_columns<T>({b[column] + k, b.stride}, values, width, panel);
-      } else {
-        pack_rows<T>([&](int64_t i) { return b[k + i] + column; }, values, width, panel);
+      for (int64_t j = 0; j < width; j += kPanel) {
+        const int64_t own = lesser(kPanel, width - j);
+        if (b_transposed) {
+          pack_columns<T>({b[column + j] + k, b.stride}, values, own, panels[j / kPanel]);
+        } else {
+          const auto row = [&](int64_t i) { return b[k + i] + column + j; };
+          pack_rows<T>(row, values, own, panels[j / kPanel]);
+        }
       }
       for (int64_t first = range.begin; first < range.end; first += kWholeTiles) {
         const int64_t count = lesser(kWholeTiles, range.end - first);
         const int64_t kept = depth > kBlockValues ? first - range.begin : 0;
-        A* sums = reinterpret_cast<A*>(storage + kept * kTileVectors);
+        A* sums = reinterpret_cast<A*>(storage + kept * kVectors);
         const T* start = a_transposed ? a[k / kPerWord<T>] + first * kPerWord<T> : a[first] + k;
         const Stretch all{0, ceil_div(values, kPerWord<T>)};
-        Sweep<T> sweep{start, a_rows.at, a_steps.at, count,       &all,      1,
-                       panel, vectors,   sums,       sum_rows.at, halves.at, k > 0};
+        Sweep<T> sweep{start,   a_rows.at, a_steps.at, count,       &all,      1,
+                       nullptr, 0,         nullptr,    sum_rows.at, halves.at, k > 0};
         T padded[kWholeTiles * kBlockValues];
         if (values % kPerWord<T> && !a_transposed) {  // the last word would reach into the next row
           for (int64_t i = 0; i < count; ++i) {
@@ -100,7 +107,11 @@ struct Product {
           }
           sweep.a = padded, sweep.a_rows = padded_rows.at;
         }
-        sweep.run();
+        for (int64_t j = 0; j < width; j += kPanel) {
+          sweep.panel = panels[j / kPanel], sweep.out = sums + j;
+          sweep.vectors = ceil_div(lesser(kPanel, width - j), kLanes<T>);
+          sweep.run();
+        }
         if (k + values == depth) receive(erased, first, count, sums);
       }
     }
@@ -110,7 +121,7 @@ struct Product {
   __attribute__((noinline)) void by_dot_products(Range range, int64_t column, int64_t width,
                                                  Receiver receive, const void* erased) const {
     constexpr int kTogether = 8;
-    A sums[kPanelWidth<T> + kTogether];
+    A sums[kStripWidth + kTogether];
     for (int64_t i = range.begin; i < range.end; ++i) {
       for (int64_t j = 0; j < width; j += kTogether) {
         Sums<T> totals[kTogether] = {};

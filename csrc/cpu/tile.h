@@ -33,7 +33,7 @@ template <class T>
 constexpr int kPanelWidth = kTileVectors * kLanes<T>;
 
 // Words of a panel that stay in the first-level cache.
-constexpr int kBlockDepth = 128;
+constexpr int kBlockDepth = kVectorBytes == 64 ? 128 : 256;
 
 template <class T>
 GD_FN Sums<T> broadcast_word(const T* from) {

@@ -35,12 +35,12 @@ struct Band {
   Range windows, taps;
 };
 
-// Cuts `windows` windows of `side` taps, `stride` apart, where the taps inside `length` change.
-inline std::vector<Band> bands(int64_t windows, int64_t side, int64_t stride, int64_t length) {
+// Cuts `windows` of `side` taps, `stride` apart, where the taps inside `length` change.
+inline std::vector<Band> bands(Range windows, int64_t side, int64_t stride, int64_t length) {
   std::vector<Band> found;
-  for (int64_t i = 0; i < windows; ++i) {
+  for (int64_t i = windows.begin; i < windows.end; ++i) {
     const Range taps{i == 0, lesser(side, length + 1 - i * stride)};
-    if (i > 1 && taps.end == found.back().taps.end) {
+    if (i > 1 && !found.empty() && taps.end == found.back().taps.end) {
       ++found.back().windows.end;
     } else {
       found.push_back({{i, i + 1}, taps});
@@ -56,7 +56,8 @@ inline std::vector<Band> bands(int64_t windows, int64_t side, int64_t stride, in
 // vectors, so what it writes past a run is overwritten by the next run or lands between lines.
 //
 // In a small image many windows reach into the border. Given images enough to fill tiles with them,
-// they form patches of their own, which skip the zeros.
+// they form patches of their own, which skip the zeros. Up, half of what such a window gives lies
+// in the border too, so a panel that holds only that half passes over it.
 template <class T>
 class Windows {
  public:
@@ -66,7 +67,7 @@ class Windows {
   Windows(Level big, Level small, bool up, int64_t images) : big_(big), small_(small), up_(up) {
     const Level from = up ? small : big;
     const Layout in = from.bordered();
-    const int64_t side = up ? 2 : 4, runs = up ? 2 : 1, stride = up ? 1 : 2;
+    const int64_t side = up ? 2 : 4, runs = up ? 2 : 1;
     const int64_t lines = small.height + up, across = small.width + up, channels = from.channels;
     run_ = up ? 2 * big.channels : small.channels;
     padded_run_ = round_up(run_, runs * run_ <= kLanes<T> ? kLanes<T> / runs : kLanes<T>);
@@ -76,27 +77,17 @@ class Windows {
     steps_ = grid({{side, in.line}, {side * channels / kPerWord<T>, kPerWord<T>}});
     halves_ = grid({{runs, line}, {2 * padded_run_ / kLanes<T>, kLanes<T> / 2}});
 
-    const auto cut = [&](bool worth, int64_t windows, int64_t length) {
-      return worth ? bands(windows, side, stride, length)
-                   : std::vector<Band>{{{0, windows}, {0, side}}};
+    // The panels fall into equal spans, each of one parity of big lines, or of lines and columns.
+    const int64_t down = 1 + (up && padded_run_ % kPanelWidth<T> == 0);
+    const int64_t right = 1 + (up && big.channels % kPanelWidth<T> == 0);
+    const auto needed = [](int64_t parities, int64_t parity, int64_t windows, int64_t length) {
+      return parities == 1 ? Range{0, windows}
+             : parity == 0 ? Range{1, windows}
+                           : Range{0, ceil_div(length, 2)};
     };
-    const bool several = images >= 3 && channels >= 8;
-    const bool columns_apart = several && run_ == padded_run_ && channels % kPerWord<T> == 0;
-    for (const Band& y : cut(several, lines, from.height)) {
-      for (const Band& x : cut(columns_apart, across, from.width)) {
-        const int64_t height = y.windows.size(), width = x.windows.size();
-        const auto offsets = [&](int64_t image, int64_t down, int64_t right) {
-          return grid({{images, image}, {height, down}, {width, right}},
-                      y.windows.begin * down + x.windows.begin * right);
-        };
-        Patch patch{height, width, offsets(in.image, stride * in.line, stride * channels),
-                    offsets(sums.image, runs * line, run_)};
-        for (int64_t tap = y.taps.begin * side; tap < y.taps.end * side; tap += side) {
-          patch.take((tap + x.taps.begin) * channels / kPerWord<T>,
-                     (tap + x.taps.end) * channels / kPerWord<T>);
-        }
-        patches_.push_back(std::move(patch));
-      }
+    for (int64_t i = 0; i < down * right; ++i) {
+      spans_.push_back(patches(needed(down, i / right, lines, big.height),
+                               needed(right, i % right, across, big.width), images));
     }
   }
 
@@ -143,7 +134,9 @@ class Windows {
     // A run's last vector may spill into the next run's first, so that one's panel comes later.
     share_range(panels, run_ == padded_run_ ? work : 0, [&](int64_t begin, int64_t end) {
       for (int64_t panel = end; panel-- > begin;) {
-        for (const Patch& patch : patches_) run(patch, panel * kTileVectors, bordered, count, out);
+        for (const Patch& patch : spans_[panel * spans_.size() / panels]) {
+          run(patch, panel * kTileVectors, bordered, count, out);
+        }
       }
     });
   }
@@ -170,6 +163,37 @@ class Windows {
     }
   };
 
+  std::vector<Patch> patches(Range lines, Range across, int64_t images) const {
+    const Level from = up_ ? small_ : big_;
+    const Layout in = from.bordered();
+    const int64_t side = up_ ? 2 : 4, stride = up_ ? 1 : 2, channels = from.channels;
+    const auto cut = [&](Range windows, int64_t length, int64_t breadth, bool possible) {
+      constexpr int64_t kFewestRows = 8;  // of a patch along an edge
+      return possible && channels >= 8 && images * breadth >= kFewestRows
+                 ? bands(windows, side, stride, length)
+                 : std::vector<Band>{{windows, {0, side}}};
+    };
+    const bool columns_apart = run_ == padded_run_ && channels % kPerWord<T> == 0;
+    std::vector<Patch> found;
+    for (const Band& y : cut(lines, from.height, across.size(), true)) {
+      for (const Band& x : cut(across, from.width, y.windows.size(), columns_apart)) {
+        const int64_t height = y.windows.size(), width = x.windows.size();
+        const auto offsets = [&](int64_t image, int64_t down, int64_t right) {
+          return grid({{images, image}, {height, down}, {width, right}},
+                      y.windows.begin * down + x.windows.begin * right);
+        };
+        Patch patch{height, width, offsets(in.image, stride * in.line, stride * channels),
+                    offsets(sums.image, (1 + up_) * sums.line, run_)};
+        for (int64_t tap = y.taps.begin * side; tap < y.taps.end * side; tap += side) {
+          patch.take((tap + x.taps.begin) * channels / kPerWord<T>,
+                     (tap + x.taps.end) * channels / kPerWord<T>);
+        }
+        found.push_back(std::move(patch));
+      }
+    }
+    return found;
+  }
+
   void run(const Patch& patch, int64_t first, const T* bordered, int64_t count, A* out) const {
     const int vectors = lesser(kTileVectors, vectors_ - first);
     const int64_t lines = count * patch.height, depth = steps_.size();
@@ -195,7 +219,7 @@ class Windows {
   bool up_;
   int64_t run_, padded_run_, vectors_;
   Offsets steps_, halves_;
-  std::vector<Patch> patches_;
+  std::vector<std::vector<Patch>> spans_;
   const Sums<T>* panels_ = nullptr;
 };
 
