@@ -24,7 +24,7 @@ def main(job: commands.Job, data: Path | None, download: bool, preset: str, grou
     # Images without groups are grouped by colouring them.
     images = train.images if group_by == "color" else fitted
     trainer = recipes.grouped(images, preset=preset, **job.settings)
-    if not job.fit(trainer):
+    if not job.fit(trainer, shown):
         return
     if group_by == "writer":
         found = evaluate(trainer.model, fitted, shown)

@@ -10,7 +10,7 @@ from groupdis.evaluation import context
 
 @click.command(help=__doc__)
 @commands.mnist_options
-@click.option("--preset", type=click.Choice(list(recipes.CONTEXT_PRESETS)), default="default")
+@click.option("--preset", type=click.Choice(["default", "paper"]), default="default")
 @click.option("--latent", type=commands.POSITIVE, default=32, metavar="N", help="The code's size.")
 @commands.training_command("context")
 def main(job: commands.Job, data: Path | None, download: bool, preset: str, latent: int) -> None:

@@ -101,7 +101,7 @@ def main(job: commands.Job, folder: Path) -> None:
     train, test = images.subset(~tested), images.subset(tested)
     commands.say(f"Read {images.describe()}. Held out: {test.describe(briefly=True)}.")
     trainer = recipes.grouped(train, **job.settings)
-    if job.fit(trainer):
+    if job.fit(trainer, test):
         found = groupdis.evaluate(trainer.model, train, test)
         if "azimuth" in images.factors:
             found.scores |= relighting(trainer.model, train, test)

@@ -9,19 +9,25 @@ __path__ = extend_path(__path__, __name__)
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from groupdis import data, evaluation, nn, ops, recipes
+    from groupdis import data, evaluation, losses, nn, ops, recipes
     from groupdis.data import load_images
+    from groupdis.encoding import encode
     from groupdis.evaluation import evaluate
-    from groupdis.models import VAE, ContextVAE, GroupAAE, GroupVAE
+    from groupdis.methods import METHODS, Method
+    from groupdis.models import VAE, ContextVAE, GroupAAE, GroupVAE, PlainAAE, ThesisAAE
     from groupdis.training import Settings, Trainer, load
-    from groupdis.workflow import encode, train
+    from groupdis.workflow import train
 
 __all__ = [
+    "METHODS",
     "VAE",
     "ContextVAE",
     "GroupAAE",
     "GroupVAE",
+    "Method",
+    "PlainAAE",
     "Settings",
+    "ThesisAAE",
     "Trainer",
     "data",
     "encode",
@@ -29,6 +35,7 @@ __all__ = [
     "evaluation",
     "load",
     "load_images",
+    "losses",
     "nn",
     "ops",
     "recipes",
@@ -38,9 +45,11 @@ __all__ = [
 _HOMES = {
     "data": "load_images",
     "evaluation": "evaluate",
-    "models": "VAE ContextVAE GroupAAE GroupVAE",
+    "methods": "METHODS Method",
+    "models": "VAE ContextVAE GroupAAE GroupVAE PlainAAE ThesisAAE",
     "training": "Settings Trainer load",
-    "workflow": "encode train",
+    "encoding": "encode",
+    "workflow": "train",
 }
 
 
@@ -49,7 +58,7 @@ def __getattr__(name: str) -> Any:
     for home, names in _HOMES.items():
         if name in names.split():
             return getattr(import_module(f"groupdis.{home}"), name)
-    if name in (*__all__, *_HOMES, "reference"):
+    if name in (*__all__, *_HOMES, "maps", "reference"):
         return import_module(f"groupdis.{name}")
     raise AttributeError(f"module 'groupdis' has no attribute {name!r}")
 

@@ -5,8 +5,6 @@ import os
 import sys
 from typing import Any
 
-from tqdm import tqdm
-
 _MOST_LINES, _SECONDS_BETWEEN = 10, 10
 
 
@@ -21,7 +19,9 @@ class _Lines:
         pass
 
 
-def progress_bar(shown: bool, title: str, total: int, unit: str, **how: Any) -> tqdm:
+def progress_bar(shown: bool, title: str, total: int, unit: str, **how: Any) -> Any:
+    from tqdm import tqdm  # not at the top, which keeps --help quick
+
     if sys.stderr.isatty() or "ipykernel" in sys.modules:
         how |= {"mininterval": 0.5}
     else:
@@ -35,7 +35,7 @@ def progress_bar(shown: bool, title: str, total: int, unit: str, **how: Any) -> 
     return tqdm(desc=title, total=total, unit=unit, disable=not shown, **how)
 
 
-def remark(text: str) -> None:
-    """Tell the user of a choice that was made for them, on the first rank alone."""
+def say(text: str, file: Any = None) -> None:
+    """Print on the first rank alone."""
     if os.environ.get("RANK", "0") == "0":
-        print(text, file=sys.stderr, flush=True)
+        print(text, file=file, flush=True)

@@ -9,7 +9,9 @@ import click
 
 import groupdis
 from groupdis import _files, commands
-from groupdis.commands import PATH, POSITIVE, Job, device_option, options, plain_errors, say
+from groupdis._progress import say
+from groupdis.commands import PATH, POSITIVE, device_option, options, plain_errors
+from groupdis.methods import METHODS
 
 run_argument = click.argument("run", type=PATH)
 data_argument = click.argument("data", type=PATH)
@@ -54,8 +56,25 @@ _PREPARATION_OPTIONS = [
 CHECK_FAILED = 3  # 1 is an error, and 2 a wrong flag
 
 
+class _MethodChoice(click.Choice):
+    """It reads the table when it is asked, since a user's script may add to it."""
+
+    def __init__(self) -> None:
+        self.case_sensitive = True
+
+    @property
+    def choices(self) -> tuple[str, ...]:  # type: ignore[override]
+        return tuple(METHODS)
+
+
+def _switch(name: str, about: str) -> Any:
+    """The flag alone means on."""
+    values = click.Choice(["auto", "on", "off"])
+    return click.option(name, type=values, is_flag=False, flag_value="on", help=about)
+
+
 def _reading(flags: dict[str, Any]) -> dict[str, Any]:
-    """Turn flags into keywords of `load_images`."""
+    """Turn flags into keywords of `train` and `load_images`."""
 
     def pairs(name: str, default: str) -> dict[str, str]:
         texts = (text if "=" in text else f"{text}={default}" for text in flags.pop(name, ()))
@@ -64,9 +83,9 @@ def _reading(flags: dict[str, Any]) -> dict[str, Any]:
     if size := flags.pop("image_size", None):
         if not re.fullmatch(r"\d+([x,]\d+)?", size.lower()):
             raise ValueError(f"--image-size must look like 64 or 96x84, got {size!r}")
-        flags["size"] = [int(side) for side in re.findall(r"\d+", size)]
+        flags["image_size"] = [int(side) for side in re.findall(r"\d+", size)]
     named = {"kinds": pairs("factor", ""), "circular": pairs("circular", "360")}
-    return flags | named
+    return flags | {name: given for name, given in named.items() if given}
 
 
 def _load_for_use(run: Path, device: str = "cpu") -> Any:
@@ -84,7 +103,7 @@ def main() -> None:
     """Split images that come in groups into a group code and an instance code.
 
     DATA is a folder with a subfolder of images for each group, a CSV file with the columns `path`
-    and `group`, or an .npz file with the arrays `images` and `groups`.
+    and `group`, or an .npz file with the arrays `images` (or `vectors`) and `groups`.
     """
 
 
@@ -92,32 +111,29 @@ def main() -> None:
 @data_argument
 @click.option(
     "--model",
-    type=click.Choice(["aae", *commands.PRESETS[1:], "context"]),
-    default="aae",
-    help="Only aae keeps the codes apart. context needs no groups. [aae]",
+    type=_MethodChoice(),
+    help="Only aae keeps the codes apart. context, paper and vae need no groups. [aae]",
 )
 @options(*_PREPARATION_OPTIONS, *_COLUMN_OPTIONS, *_FACTOR_OPTIONS)
+@click.option("--hold-out", type=click.Choice(["auto", "groups", "images", "none"]), help="[auto]")
 @click.option("--instance-dims", type=POSITIVE, metavar="N", help="The instance code's size. [16]")
 @click.option("--group-dims", type=POSITIVE, metavar="N", help="The group code's size. [16]")
-@click.option("--latent", type=POSITIVE, metavar="N", help="The context VAE's code size. [32]")
-@click.option("--beta", type=float, help="The KL's weight in mlvae, gvae and mean-vae. [1]")
-@commands.training_command("groupdis")
-def train(job: Job, data: Path, model: str, **flags: Any) -> None:
+@click.option("--latent", type=POSITIVE, metavar="N", help="The size of a single code. [32]")
+@click.option("--beta", type=float, help="The KL's weight in mlvae, gvae, mean-vae and vae. [1]")
+@click.option("--width", type=float, metavar="X", help="Scales the built-in networks. [1]")
+@click.option("--encoder", metavar="NAME", help="A pretrained model of timm's, which stays frozen.")
+@click.option("--train-encoder", is_flag=True, help="Let that model learn too.")
+@click.option("--init", type=PATH, metavar="RUN", help="Start from this run's model.")
+@_switch("--augment", "Mirror, warp and dim each group. [auto: with few images in few groups]")
+@_switch("--flow", "Even out the instance code afterwards. [auto: if a stubborn leak is left]")
+@options(*commands.TRAINING_OPTIONS)
+@plain_errors
+def train(data: Path, out: Path | None, resume: bool, no_report: bool, **_: Any) -> None:
     """Train on DATA, and write the run and its report."""
-    from groupdis import workflow
-
-    sizes = {name: flags.pop(name) for name in ("instance_dims", "group_dims", "latent", "beta")}
-    arguments = {name: value for name, value in sizes.items() if value is not None}
-    taken = ["latent"] if model == "context" else ["instance_dims", "group_dims"]
-    for name in arguments.keys() - {*taken, *["beta"] * model.endswith("vae")}:
-        raise ValueError(f"--{name.replace('_', '-')} does not apply to --model {model}")
-    trainer, training, validation, lines = workflow.prepare(
-        data, model, arguments, job.settings, _reading(flags), job.out, job.resume
-    )
-    say("\n".join(lines))
-    if job.fit(trainer):
-        found = groupdis.evaluate(trainer.model, training, validation)
-        commands.report(job.out, found, trainer.model, validation or training)
+    flags = _reading(commands.given_flags())
+    flags |= {"out": commands.run_folder(out, "groupdis", resume), "report": not no_report}
+    flags.pop("no_report", None)
+    groupdis.train(**flags)
 
 
 def _require_output(out: Path, suffixes: tuple[str, ...], overwrite: bool, *inputs: Path) -> None:
@@ -137,11 +153,11 @@ def _require_output(out: Path, suffixes: tuple[str, ...], overwrite: bool, *inpu
 @plain_errors
 def encode(run: Path, data: Path, out: Path, overwrite: bool, device: str, **columns: Any) -> None:
     """Write the codes of each image in DATA, which needs no groups."""
-    from groupdis import workflow
+    from groupdis import encoding
 
     _require_output(out, (".npz", ".csv"), overwrite, data)
-    arrays = workflow.encode(_load_for_use(run, device), data, **columns)
-    workflow.write_codes(out, arrays, overwrite)
+    arrays = encoding.encode(_load_for_use(run, device), data, **columns)
+    encoding.write_codes(out, arrays, overwrite)
     say(f"Wrote the codes of {len(arrays['paths']):,} images to {out}")
 
 
@@ -159,6 +175,8 @@ def swap(run: Path, images: tuple[Path, ...], out: Path, overwrite: bool, device
     model = _load_for_use(run, device)
     if not isinstance(model, groupdis.models.GroupModel):
         raise ValueError(f"{run} holds a {type(model).__name__}, which has no group code to swap")
+    if model.takes_vectors:
+        raise ValueError(f"{run} takes vectors, which have no picture; use encode and decode")
     from groupdis.pictures import swap_grid
 
     batch = groupdis.load_images(images, like=model).images() / 255
@@ -181,6 +199,7 @@ def evaluate(
     run: Path, data: Path, out: Path | None, check: bool, overwrite: bool, device: str, **flags: Any
 ) -> None:
     """Measure the leak in each direction on DATA, and write a report."""
+    from groupdis import workflow
     from groupdis.data.folders import require_apart
     from groupdis.training import results
 
@@ -194,7 +213,7 @@ def evaluate(
         images = groupdis.load_images(data, like=model, **_reading(flags))
         say("\n".join([f"Read {images.describe()}.", *images.details()]))
         found = groupdis.evaluate(model, images, run=run)
-        commands.report(out, found, model, found.tested, run, overwrite)
+        workflow.write_report(out, found, model, found.tested, run=run, overwrite=overwrite)
     if check and not found.passed:
         sys.exit(CHECK_FAILED)
 
@@ -210,7 +229,8 @@ def export(run: Path, out: Path, overwrite: bool) -> None:
 
     model = _load_for_use(run)
     say("Wrote " + " and ".join(map(str, export_onnx(model, out, overwrite))))
-    say(f"They take images prepared as {model.preparation.describe()}.")
+    if model.preparation:
+        say(f"They take images prepared as {model.preparation.describe()}.")
 
 
 @main.command()

@@ -9,7 +9,6 @@ import json
 import os
 import signal
 import sys
-import time
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -22,13 +21,15 @@ from click.core import ParameterSource
 
 import groupdis
 from groupdis._files import CONFIG, as_path
+from groupdis._progress import say
+from groupdis.methods import presets
 
 if TYPE_CHECKING:
     from groupdis.data import Digits, ImageSet
     from groupdis.evaluation import Evaluation
     from groupdis.training import Trainer
 
-PRESETS = ("default", "thesis", "plain", "mlvae", "gvae", "mean-vae")
+PRESETS = tuple(presets("groups"))
 POSITIVE = click.IntRange(min=1)
 
 
@@ -42,7 +43,7 @@ _NOT_REMEMBERED = ("out", "resume", "device", "download", "no_report", "tensorbo
 _IN_SETTINGS = ("steps", "seed")  # a run's settings hold these, however it was started
 
 device_option = click.option("--device", default="auto", help="cpu, cuda, ... [a GPU if present]")
-_TRAINING_OPTIONS = [
+TRAINING_OPTIONS = [
     click.option("--out", type=PATH, metavar="RUN", help="The run's folder. [a new one in runs]"),
     click.option("--steps", type=POSITIVE, metavar="N", help="Training steps. [by the data]"),
     click.option("--batch-size", type=POSITIVE, metavar="N", help="Over all ranks. [by recipe]"),
@@ -62,19 +63,13 @@ _TRAINING_OPTIONS = [
     ),
     click.option("--resume", is_flag=True, help="Continue the run, with the flags it had."),
     click.option("--no-report", is_flag=True, help="Skip evaluation and figures."),
-    click.option("--tensorboard", is_flag=True, help="Log the losses to RUN/tensorboard."),
+    click.option("--tensorboard", is_flag=True, help="Log to RUN/tensorboard."),
 ]
 
 
 def options(*decorators: Callable) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Add several options to a command, in this order."""
     return lambda command: functools.reduce(lambda f, add: add(f), reversed(decorators), command)
-
-
-def say(text: str) -> None:
-    """Print on the first rank alone."""
-    if os.environ.get("RANK", "0") == "0":
-        print(text, flush=True)
 
 
 def plain_errors(command: Callable[..., None]) -> Callable[..., None]:
@@ -128,46 +123,35 @@ class Job:
         out = self.out / name
         return replace(self, out=out, resume=self.resume and (out / CONFIG).exists())
 
-    def fit(self, trainer: "Trainer") -> bool:
+    def fit(self, trainer: "Trainer", validation: "ImageSet | None" = None) -> bool:
         """Train, and say whether this process should go on to report."""
+        from groupdis import workflow
         from groupdis.training.trainer import claimed
 
         self.held.enter_context(claimed(self.out, self.resume))
-        trainer.notes["flags"] = self.flags
-        say(f"{trainer.describe()}, into {self.out}.")
-        start = time.perf_counter()
-        writers: list[Any] = []
-        with ExitStack() as stack:
-
-            def log(step: int, losses: dict[str, float]) -> None:
-                if not writers:  # only now is the folder known to be ours
-                    from torch.utils.tensorboard import SummaryWriter
-
-                    writer = SummaryWriter(self.out / "tensorboard", purge_step=step)
-                    writers.append(stack.enter_context(writer))
-                for name, value in losses.items():
-                    writers[0].add_scalar(name, value, step)
-
-            trainer.fit(self.out, self.resume, on_log=log if self.tensorboard else None)
-        say(f"Reached step {trainer.steps_done:,} in {time.perf_counter() - start:.0f} s.")
-        return trainer.ranks.leads and not self.no_report
+        trainer.notes["options"] = self.flags
+        leads = workflow.fit(trainer, self.out, self.resume, True, self.tensorboard, validation)
+        return leads and not self.no_report
 
 
 def training_command(name: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Add the training flags to a function that takes a `Job` and then its own options.
-
-    Without --out, the run goes into the first free of runs/name, runs/name-2, ...
-    """
+    """Add the training flags to a function that takes a `Job` and then its own options."""
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         @plain_errors
         @functools.wraps(command)
         def start(**options: Any) -> None:
-            from groupdis.training.ranks import Ranks
+            from groupdis.training import runs
             from groupdis.training.trainer import claimed
 
             context = click.get_current_context()
-            options |= Ranks().from_leader(lambda: _located(context, name))
+            out = options["out"] = run_folder(options["out"], name, options["resume"])
+            # A folder of several runs has no config of its own to resume.
+            resumed = options["resume"] and (out / CONFIG).exists()
+            saved, given = runs.remembered(out) if resumed else {}, given_flags()
+            for option in context.command.params:
+                if option.name in saved and option.name not in given:
+                    options[option.name] = option.type_cast_value(context, saved[option.name])
             if options.get("download"):
                 options["data"] = options["data"] or Path("data")
             kept = [p.name for p in context.command.params if isinstance(p, click.Option)]
@@ -177,34 +161,35 @@ def training_command(name: str) -> Callable[[Callable[..., None]], Callable[...,
             options["held"] = ExitStack()
             job = Job(**{field.name: options.pop(field.name) for field in fields(Job)})
             with job.held, groupdis.ops.backend(job.backend):
-                # A folder of several runs has no config of its own to resume.
-                job.held.enter_context(claimed(job.out, job.resume and (job.out / CONFIG).exists()))
+                job.held.enter_context(claimed(out, resumed))
                 command(job, **options)
 
-        return options(*_TRAINING_OPTIONS)(start)
+        return options(*TRAINING_OPTIONS)(start)
 
     return decorate
 
 
-def _located(context: click.Context, name: str) -> dict[str, Any]:
-    """Return the run's folder and, to resume it, its saved value of each flag not given now."""
-    from groupdis.training import runs
+def run_folder(out: Path | None, name: str, resume: bool) -> Path:
+    """By default, the first free of runs/name, runs/name-2, ..., or to resume, the last."""
+    from groupdis.training.ranks import Ranks
 
-    out, resume = context.params["out"], context.params["resume"]
-    if out is None:
+    def found() -> Path:
         folders = (Path("runs", name if i == 1 else f"{name}-{i}") for i in itertools.count(1))
-        last = out = next(folders)
-        while out.exists():
-            last, out = out, next(folders)
-        out = last if resume else out
-    config = runs.read_config(out) if resume and (out / CONFIG).exists() else {}
-    saved = {name: config["settings"][name] for name in _IN_SETTINGS if config}
-    saved |= config.get("notes", {}).get("flags", {})
-    return {"out": out} | {
-        option.name: option.type_cast_value(context, saved[option.name])
-        for option in context.command.params
-        if option.name in saved
-        if context.get_parameter_source(option.name) is ParameterSource.DEFAULT
+        last = free = next(folders)
+        while free.exists():
+            last, free = free, next(folders)
+        return last if resume else free
+
+    return out or Ranks().from_leader(found)
+
+
+def given_flags() -> dict[str, Any]:
+    """Return the running command's parameters, but for those left to their defaults."""
+    context = click.get_current_context()
+    return {
+        name: value
+        for name, value in context.params.items()
+        if context.get_parameter_source(name) is not ParameterSource.DEFAULT
     }
 
 
@@ -234,14 +219,7 @@ def table(title: str, rows: dict[str, dict[str, float]]) -> None:
             say(f"| {name} | {' | '.join(shown)} |")
 
 
-def report(
-    folder: Path,
-    evaluation: "Evaluation",
-    model: Any,
-    images: "ImageSet | None",
-    run: Path | None = None,
-    overwrite: bool = False,
-) -> None:
-    say(groupdis.evaluation.summary(evaluation))
-    page = groupdis.evaluation.write_report(folder, evaluation, model, images, run, overwrite)
-    say(f"The report is {page}")
+def report(folder: Path, evaluation: "Evaluation", model: Any, images: "ImageSet | None") -> None:
+    from groupdis import workflow
+
+    workflow.write_report(folder, evaluation, model, images)

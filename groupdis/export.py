@@ -40,19 +40,19 @@ class _Decoder(_Encoder):
 def export_onnx(model: Model, folder: PathLike, overwrite: bool = False) -> list[Path]:
     """Write encoder.onnx and decoder.onnx, for float32 batches of any size.
 
-    Their inputs and outputs are `images`, (N, C, H, W) in [0, 1], and the codes by name. Their
-    metadata says how images are prepared: as JSON in "preparation", and in words.
+    Their inputs and outputs are `images`, (N, C, H, W) in [0, 1], or `vectors`, and the codes by
+    name. Their metadata says how images are prepared: as JSON in "preparation", and in words.
     """
     model, folder = copy.deepcopy(model).to("cpu", torch.float32).eval(), as_path(folder)
     paths = [folder / "encoder.onnx", folder / "decoder.onnx"]
     require_ours([] if overwrite else paths)
-    model.prune()
     images, names = torch.zeros(3, *model.image_shape), list(model.code_dims)
     codes = [torch.zeros(3, size) for size in model.code_dims.values()]
+    given = ["vectors" if model.takes_vectors else "images"]
     batch = {0: torch.export.Dim("batch")}
     contents = [
-        _onnx(_Encoder(model), [images], (batch,), ["images"], names),
-        _onnx(_Decoder(model), codes, ((batch,) * len(codes),), names, ["images"]),
+        _onnx(_Encoder(model), [images], (batch,), given, names),
+        _onnx(_Decoder(model), codes, ((batch,) * len(codes),), names, given),
     ]
     folder.mkdir(parents=True, exist_ok=True)
     write_files(dict(zip(paths, contents, strict=True)), overwrite)
@@ -82,10 +82,10 @@ def _onnx(
     assert program is not None
     for node in program.model.graph:
         node.metadata_props.clear()  # tracebacks, with the paths of this machine
-    preparation = module.model.preparation
     program.model.producer_name = WRITER
-    program.model.metadata_props.update(
-        preparation=json.dumps(asdict(preparation)),
-        preparation_in_words=f"Images are {preparation.describe()}. {_RESIZING}",
-    )
+    if preparation := module.model.preparation:
+        program.model.metadata_props.update(
+            preparation=json.dumps(asdict(preparation)),
+            preparation_in_words=f"Images are {preparation.describe()}. {_RESIZING}",
+        )
     return program.model_proto.SerializeToString()

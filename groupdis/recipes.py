@@ -1,17 +1,16 @@
-"""Whole recipes: a model, the way its batches are made, and its optimiser's settings.
+"""Whole recipes: a method's model, with batches and settings that suit the data.
 
-Each returns a `Trainer`. `model` changes the model's arguments, and further keywords change fields
-of `Settings`, whose seed also decides the initial weights.
+`model` changes the model's arguments, and further keywords are those of `plan`. The seed also
+decides the initial weights.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from inspect import signature
-from typing import Any, NamedTuple, TypeVar
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from groupdis._boundary import boundary
 from groupdis._room import exhaustion_explained
@@ -29,78 +28,116 @@ from groupdis.data.actions import Action
 from groupdis.data.groups import require_usable
 from groupdis.data.imageset import require_varied
 from groupdis.data.source import Images, labels_for
-from groupdis.models import VAE, ContextVAE, GroupAAE, GroupVAE, Model
+from groupdis.methods import METHODS, Method, presets
+from groupdis.models import VAE, ContextVAE, Model
 from groupdis.models.base import NETWORK, as_network
 from groupdis.nn import Network
+from groupdis.nn.own import is_frozen
 from groupdis.training import Settings, Trainer, room
 from groupdis.training.ranks import Ranks
 from groupdis.training.settings import resolve_device
 
-Preset = TypeVar("Preset")
+Choices = dict[str, tuple[str, str]]
+
+_FEW_IMAGES, _FEW_GROUPS = 5_000, 100  # under both, a model learns its groups by heart
+_IMAGES_FOR_STEPS = 10_000  # that a method's steps suit. More images get more.
+_SIZES = ("instance_dims", "group_dims", "latent")
+ASKED = "as asked"
 
 
-class Recipe(NamedTuple):
+@dataclass
+class Recipe:
     """All that makes a trainer. Nothing is built yet, and no pixel has been looked at."""
 
-    build: partial[Any]
+    method: Method
+    arguments: dict[str, Any]
     source: Source
     settings: Settings
+    choices: Choices
+    start: Model | None = None  # a model to go on from, in place of a new one
 
     def require_room(self) -> None:
-        given = signature(self.build).parameters
-        latent = sum(
-            given[n].default for n in ("instance_dims", "group_dims", "latent") if n in given
-        )
-        network, device = as_network(given["network"].default), resolve_device(self.settings.device)
+        arguments = self.arguments if self.start is None else self.start.arguments
+        latent = max(32, sum(arguments.get(name, 0) for name in _SIZES))
+        network, device = as_network(arguments["network"]), resolve_device(self.settings.device)
         room.require_room_to_train(self.source, network, latent, device, Ranks().count)
 
     @exhaustion_explained(room.ADVICE)
     def trainer(self) -> Trainer[Any]:
-        source = self.source
+        source, model = self.source, self.start
         self.require_room()
         if not isinstance(source, ColoredImages):
             preparation = source.image_set.preparation if source.image_set else None
             require_varied(source.images, source.stored_rows, preparation)
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(self.settings.seed)
-            return Trainer(self.build(source.image_shape), source, self.settings)
+            if model is None:
+                model = self.method.model_class(source.image_shape, **self.arguments)
+            model.choices = dict(self.choices)
+            return Trainer(model, source, self.settings)
 
 
-class GroupPreset(NamedTuple):
-    build: Callable[..., Model]
-    layout: tuple[int, int]  # groups in a batch, and members of each
-    settings: Settings
+def plan(
+    name: str,
+    images: Images,
+    groups: Tensor | None = None,
+    model: dict[str, Any] | None = None,
+    batch_size: int | None = None,
+    *,
+    actions: Sequence[Action] = PAPER_ACTIONS,
+    augment: bool | None = None,
+    width: float | None = None,
+    start: Model | None = None,
+    **settings: Any,
+) -> Recipe:
+    """Fit the method `name` to the data.
 
+    `augment` overrules its choice, `width` scales its built-in networks, and `start` is a model to
+    go on training. Further keywords change fields of `Settings`.
+    """
+    if name not in METHODS:
+        raise ValueError(f"model must be one of {list(METHODS)}, got {name!r}")
+    method, choices = METHODS[name], {}
+    arguments = method.arguments | (model or {})
+    _require_arguments(name, arguments)
+    if groups is None and isinstance(images, ImageSet) and method.batches == "groups":
+        groups = images.require_groups()
+    encoder = arguments.get("encoder") if start is None else getattr(start.encoder, "module", None)
+    augment, why = _augmentation(method, augment, images, groups, encoder)
+    choices["augment"] = "on" if augment else "off", why
 
-_THESIS = partial(
-    GroupAAE,
-    network=Network(hidden=(1000, 1000, 1000), dropout=0.5, he_init=False),
-    discriminator=Network(hidden=(1000, 1000), dropout=0.5, he_init=False),
-    separate=False,
-    # The thesis sums reconstruction over its batch of 100 but averages the adversarial losses.
-    loss_weights={"reconstruction": 100},
-)
-_GROUP_SETTINGS = Settings(4000, 3e-3, (0.9, 0.99), 0.1, 100, 0.5)
-GROUP_PRESETS = {
-    "default": GroupPreset(GroupAAE, (16, 4), _GROUP_SETTINGS),
-    "thesis": GroupPreset(_THESIS, (1, 100), Settings(1000, 2e-4)),
-    "plain": GroupPreset(
-        partial(GroupAAE, separate=False, pool=False),
-        (16, 4),
-        replace(_GROUP_SETTINGS, learning_rate=1e-3),
-    ),
-    "mlvae": GroupPreset(partial(GroupVAE, pooling="product"), (8, 8), _GROUP_SETTINGS),
-    "gvae": GroupPreset(partial(GroupVAE, pooling="average"), (8, 8), _GROUP_SETTINGS),
-    "mean-vae": GroupPreset(partial(GroupVAE, pooling="samples"), (8, 8), _GROUP_SETTINGS),
-}
-_FEW_IMAGES, _FEW_GROUPS = 5_000, 100
+    source: Source
+    if method.batches == "groups":
+        source = _grouped(images, groups, method.layout, batch_size, augment)
+        if groups is None:
+            arguments = {"instance_dims": 15, "group_dims": 15} | arguments
+        layout = f"{source.groups_per_batch} groups of {source.members}"
+    else:
+        size, jitter = (
+            batch_size or method.layout[0] * method.layout[1],
+            Jitter() if augment else None,
+        )
+        if method.batches == "actions":
+            views = Jitter() if augment or arguments.get("invariant", True) else None
+            source = AugmentedImages(images, actions, size, jitter, views)
+            arguments = {"actions": actions} | arguments
+        else:  # as many images are decoded as with actions
+            source = (
+                AugmentedImages(images, actions, size, jitter)
+                if augment
+                else PlainImages(images, 2 * size)
+            )
+        layout = f"{source.batch_size * source.images_per_label} images"
+    choices["batch"] = layout, ASKED if batch_size else "the method's, as far as the data allows"
 
-_VAE_SETTINGS = Settings(3000, 6e-3, (0.9, 0.99), 0.1, 60, 0.6)
-# The model's arguments, and the random warp of x1 and of its second view.
-CONTEXT_PRESETS: dict[str, tuple[dict, Jitter | None]] = {
-    "default": ({}, Jitter()),
-    "paper": ({"invariant": False}, None),
-}
+    network = as_network(arguments.get("network") or _fitted(NETWORK, source.image_shape))
+    arguments["network"] = network if width is None else network.scaled(width)
+    factor = min(max(len(source) / _IMAGES_FOR_STEPS, 1), method.most_steps)
+    steps = {"steps": round(method.settings["steps"] * factor)}
+    chosen = Settings(**method.settings | steps | settings)
+    why = ASKED if "steps" in settings else f"for {len(source):,} images"
+    choices["steps"] = f"{chosen.steps:,}", why
+    return Recipe(method, arguments, source, chosen, choices, start)
 
 
 @boundary
@@ -116,38 +153,7 @@ def grouped(
 
     A tensor without `groups` must be grey, and is grouped by colouring it.
     """
-    return plan_grouped(images, groups, preset, model, batch_size, **settings).trainer()
-
-
-def plan_grouped(
-    images: Images,
-    groups: Tensor | None = None,
-    preset: str = "default",
-    model: dict[str, Any] | None = None,
-    batch_size: int | None = None,
-    **settings: Any,
-) -> Recipe:
-    build, (count, members), defaults = _preset(GROUP_PRESETS, preset)
-    size, arguments = batch_size or count * members, dict(model or {})
-    if groups is None and isinstance(images, ImageSet):
-        groups = images.require_groups()
-    source: Source
-    if count == 1:  # a batch is one group
-        members = size
-    if groups is None:
-        source = ColoredImages(images, max(1, size // members), members)
-        arguments = {"instance_dims": 15, "group_dims": 15} | arguments
-    else:
-        sizes = require_usable(labels_for(len(images), "groups", groups))
-        if count > 1:
-            # An image that is repeated within its group would be its own fellow.
-            most = int(sizes[sizes > 1].float().quantile(0.25, interpolation="lower"))
-            members = min(max(members, size // len(sizes)), most)
-        few = preset == "default" and len(images) < _FEW_IMAGES and len(sizes) < _FEW_GROUPS
-        source = GroupedImages(images, groups, max(1, size // members), members, vary=few)
-    if preset != "thesis":
-        arguments = {"network": _fitted(NETWORK, source)} | arguments
-    return Recipe(partial(build, **arguments), source, _settings(defaults, source, 5, settings))
+    return plan(_named(preset, "groups"), images, groups, model, batch_size, **settings).trainer()
 
 
 @boundary
@@ -156,26 +162,12 @@ def context_vae(
     actions: Sequence[Action] = PAPER_ACTIONS,
     preset: str = "default",
     model: dict[str, Any] | None = None,
-    batch_size: int = 64,
+    batch_size: int | None = None,
     **settings: Any,
 ) -> Trainer[ContextVAE]:
     """Train on an `ImageSet` or uint8 `images` (N, C, H, W), and what `actions` make of them."""
-    return plan_context(images, actions, preset, model, batch_size, **settings).trainer()
-
-
-def plan_context(
-    images: Images,
-    actions: Sequence[Action] = PAPER_ACTIONS,
-    preset: str = "default",
-    model: dict[str, Any] | None = None,
-    batch_size: int = 64,
-    **settings: Any,
-) -> Recipe:
-    arguments, jitter = _preset(CONTEXT_PRESETS, preset)
-    source = AugmentedImages(images, actions, batch_size, jitter=jitter, views=jitter)
-    arguments = {"network": _fitted(NETWORK, source)} | arguments | (model or {})
-    build = partial(ContextVAE, actions=actions, **arguments)
-    return Recipe(build, source, _settings(_VAE_SETTINGS, source, 2, settings))
+    name = _named(preset, "actions")
+    return plan(name, images, None, model, batch_size, actions=actions, **settings).trainer()
 
 
 @boundary
@@ -183,37 +175,70 @@ def vae(
     images: Images,
     augmented: bool = False,
     model: dict[str, Any] | None = None,
-    batch_size: int = 64,
+    batch_size: int | None = None,
     **settings: Any,
 ) -> Trainer[VAE]:
     """A baseline with the context VAE's networks, optimiser and images decoded per step.
 
     With `augmented` it is fed the default context recipe's x1 and x2.
     """
-    source = (
-        AugmentedImages(images, PAPER_ACTIONS, batch_size, jitter=Jitter())
-        if augmented
-        else PlainImages(images, 2 * batch_size)
-    )
-    arguments: dict[str, Any] = {"network": _fitted(NETWORK, source)} | (model or {})
-    build = partial(VAE, **arguments)
-    return Recipe(build, source, _settings(_VAE_SETTINGS, source, 2, settings)).trainer()
+    return plan("vae", images, None, model, batch_size, augment=augmented, **settings).trainer()
 
 
-def _fitted(network: Network, source: Source) -> Network:
+def _named(preset: str, batches: str) -> str:
+    names = presets(batches)
+    if preset not in (*names, *names.values()):
+        raise ValueError(f"preset must be one of {list(names)}, got {preset!r}")
+    return names.get(preset, preset)
+
+
+def _require_arguments(name: str, arguments: dict[str, Any]) -> None:
+    own = signature(METHODS[name].model_class.__init__).parameters
+    for key in arguments.keys() - own.keys() - signature(Model.__init__).parameters.keys():
+        raise ValueError(f"{key} does not apply to the model {name}")
+
+
+def _augmentation(
+    method: Method, asked: bool | None, images: Images, groups: Tensor | None, encoder: Any
+) -> tuple[bool, str]:
+    stored = images.stored if isinstance(images, ImageSet) else images
+    vectors = getattr(stored, "ndim", None) == 2
+    if vectors and (asked or method.batches == "actions"):
+        raise ValueError("augmentation and actions warp images, so they cannot be used on vectors")
+    if asked and method.batches == "groups" and groups is None:
+        raise ValueError("images that are grouped by colouring them cannot be augmented")
+    if asked is not None:
+        return asked, ASKED
+    if vectors or method.augment is not None:
+        return not vectors and bool(method.augment), "for vectors" if vectors else "the method's"
+    if groups is None:
+        return False, "each group has a new colour"
+    if isinstance(encoder, str) or (isinstance(encoder, nn.Module) and is_frozen(encoder)):
+        return False, "so that the frozen encoder's features are computed once"
+    count = len(labels_for(len(images), "groups", groups).unique())
+    few = len(images) < _FEW_IMAGES and count < _FEW_GROUPS
+    return few, f"it is on for under {_FEW_IMAGES:,} images in under {_FEW_GROUPS} groups"
+
+
+def _grouped(
+    images: Images, groups: Tensor | None, layout: tuple[int, int], size: int | None, vary: bool
+) -> ColoredImages | GroupedImages:
+    count, members = layout
+    size = size or count * members
+    if count == 1:  # a batch is one group
+        members = size
+    if groups is None:
+        return ColoredImages(images, max(1, size // members), members)
+    sizes = require_usable(labels_for(len(images), "groups", groups))
+    if count > 1:
+        # An image that is repeated within its group would be its own fellow.
+        most = int(sizes[sizes > 1].float().quantile(0.25, interpolation="lower"))
+        members = min(max(members, size // len(sizes)), most)
+    return GroupedImages(images, groups, max(1, size // members), members, vary)
+
+
+def _fitted(network: Network, shape: tuple[int, ...]) -> Network:
     """Give the network as many convolutions as bring the images' sides down to about 4."""
-    _, height, width = source.image_shape
-    count = max(0, min(min(height, width).bit_length() - 1, max(height, width).bit_length() - 2))
+    sides = shape[1:] or (1,)
+    count = max(0, min(min(sides).bit_length() - 1, max(sides).bit_length() - 2))
     return replace(network, channels=tuple(min(16 << i, 64) for i in range(count)))
-
-
-def _preset(presets: dict[str, Preset], name: str) -> Preset:
-    if name not in presets:
-        raise ValueError(f"preset must be one of {list(presets)}, got {name!r}")
-    return presets[name]
-
-
-def _settings(defaults: Settings, source: Source, most: int, changes: dict[str, Any]) -> Settings:
-    """A preset's steps suit 10,000 images. More images get more, up to `most` times as many."""
-    steps = round(defaults.steps * min(max(len(source) / 10_000, 1), most))
-    return replace(replace(defaults, steps=steps), **changes)

@@ -17,6 +17,7 @@ from groupdis import ops, reference
 from groupdis.cli import main
 from groupdis.evaluation.verdicts import Verdict
 from groupdis.export import export_onnx
+from groupdis.maps import Fitting
 from tests.trainers import IMAGES, LABELS, trained
 
 NAMES = ["=1+1", "<b>", "Zoë B", "007", "7"]
@@ -153,8 +154,8 @@ def test_the_other_models(model, tmp_path):
 @pytest.mark.parametrize("kind", ["default", "context", "with a flow"])
 def test_onnx_files_agree_with_the_model(kind, tmp_path):
     if kind == "with a flow":
-        model = trained()
-        model.flow.fit(torch.randn(99, 30).exp(), torch.ones(15), 5, progress=False)
+        model, latent = trained(), torch.randn(99, 30).exp()
+        model.maps.fit(Fitting(lambda count: (latent, latent), 7), ["mask", "flow"])
     else:
         model = trained(kind)
     encoder, decoder = map(onnxruntime.InferenceSession, export_onnx(model, tmp_path))

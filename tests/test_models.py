@@ -6,9 +6,8 @@ from torch.distributions import Categorical, Independent, MixtureSameFamily, Nor
 from torch.distributions import kl_divergence as kl
 
 from groupdis import VAE, ContextVAE, GroupAAE, GroupVAE, data, nn, ops, recipes
+from groupdis.maps import Fitting, Flow, Mask, Narrowing
 from groupdis.models import base
-from groupdis.models.active import ActiveDimensions
-from groupdis.models.flow import Flow
 from tests.trainers import CNN, IMAGES, MLP
 
 
@@ -51,7 +50,7 @@ def test_encode_names_bad_images(images, message):
 
 def test_the_thesis_preset_has_the_listed_layers():
     model = recipes.grouped(IMAGES, preset="thesis", device="cpu").model
-    stacks = model.encoder.mlp, model.decoder.mlp, model.discriminators[0]
+    stacks = model.encoder.mlp, model.decoder.mlp, model.adversary.judges[0]
     assert [[(layer.out_features, layer.dropout) for layer in stack] for stack in stacks] == [
         [(1000, 0.5)] * 3 + [(60, 0)],
         [(1000, 0.5)] * 3 + [(2352, 0)],
@@ -64,7 +63,9 @@ def test_the_thesis_preset_has_the_listed_layers():
 def test_what_the_discriminator_sees(regularize, distinct, phase):
     model = GroupAAE((1, 28, 28), 3, 2, network=CNN, separate=False, regularize=regularize)
     seen = []
-    model.discriminators[0].register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][-6:]))
+    model.adversary.judges[0].register_forward_pre_hook(
+        lambda _, inputs: seen.append(inputs[0][-6:])
+    )
     model.phases()[phase](data.GroupBatch(IMAGES[:6] / 255, torch.arange(6) % 2))
     assert len(seen[0][:, 3:].unique(dim=0)) == distinct
     assert len(seen[0][:, :3].unique(dim=0)) == 6
@@ -94,17 +95,18 @@ def test_a_hook_on_one_layer_of_a_fused_stack_takes_effect(part):
 
 
 def test_faint_dimensions_are_switched_off_but_never_a_whole_code():
-    active = ActiveDimensions(2, 2)
+    active = Mask(2, 2)
     for _ in range(300):
         active.observe(torch.randn(64, 4) * torch.tensor([9, 0.1, 0.1, 0.001]), torch.zeros(64, 4))
-    assert active.mask.tolist() == [1, 0, 1, 0]
+    assert active.fit(None) == "keeps 1 of 2 and 1 of 2 dimensions"
+    assert active(torch.ones(4)).tolist() == [1, 0, 1, 0]
 
 
 def test_a_faint_difference_between_dimensions_is_dropped_from_the_group_code():
     shared, (first, second) = 3 + torch.randn(2000, 1), 1e-3 * torch.randn(2, 2000, 1)
     own, fellows = (torch.cat([shared + x, shared - x, 0 * x], dim=1) for x in (first, second))
-    active = ActiveDimensions(1, 3)
-    active.narrow(own, fellows)
+    active, codes = Narrowing(1, 3), [torch.cat([first, x], dim=1) for x in (own, fellows)]
+    active.fit(Fitting(lambda count: codes, steps=1))
     expected = torch.cat([first, shared, shared, 0 * shared], dim=1)
     torch.testing.assert_close(active(torch.cat([first, own], dim=1)), expected, atol=2e-4, rtol=0)
 
@@ -157,7 +159,7 @@ def test_group_vae_losses_against_values_on_paper(pooling, num_groups):
         groups, mu, logvar = map(torch.tensor, zip(*rows, strict=True))
         # Each instance code is N(2, 1), whose KL is 2.
         head = torch.stack([2 + 0 * logvar, mu.float(), 0 * logvar, logvar], dim=1)
-        model.encoder.forward = lambda images, head=head: head
+        model.encoder.forward = lambda images, drop, head=head: head
         losses = model.phases()[0](
             data.GroupBatch(torch.rand(len(rows), 1, 2, 2), groups, num_groups)
         )
@@ -171,7 +173,7 @@ def test_the_flow_takes_the_group_out_of_the_instance_code_and_loses_nothing():
     instance = torch.randn(4000, 3) * (1 + 2 * groups) + 4 * groups
     latent = torch.cat([instance, torch.zeros(4000, 1), groups], dim=1)  # one unused dimension
     flow = Flow(4, 1, nn.Network(hidden=(16,), activation="silu"))
-    flow.fit(latent, torch.ones(4), 300, progress=False)
+    flow.fit(Fitting(lambda count: (latent, latent), 400, torch.ones(5)))
     codes = flow(latent)
     for group in (0, 1):
         spread, mean = torch.std_mean(codes[groups[:, 0] == group, :4], dim=0)
@@ -205,7 +207,7 @@ def test_the_mixture_density_agrees_with_torch():
     parts = Independent(Normal(mixture.means, (mixture.logvars / 2).exp()), 1)
     z = torch.randn(5, 4)
     expected = MixtureSameFamily(Categorical(logits=mixture.logits), parts).log_prob(z)
-    torch.testing.assert_close(mixture(z), expected - Normal(0, 1).log_prob(z).sum(1))
+    torch.testing.assert_close(mixture.log_ratio(z), expected - Normal(0, 1).log_prob(z).sum(1))
 
 
 def test_transitions_chain_and_take_an_action_per_row():

@@ -64,11 +64,21 @@ def test_a_killed_run_resumes_bit_for_bit(number, tmp_path):
 def test_two_ranks_match_one_process(tmp_path):
     finish(start("-m", "tests.jobs", "same_noise", tmp_path / "1"))
     finish(start(*TORCHRUN, "-m", "tests.jobs", "same_noise", tmp_path / "2"))
-    for kind in ("default", "thesis", "mlvae", "context"):
+    for kind in ("default", "thesis", "own", "mlvae", "context"):
         one, two = (runs.read_tensors(tmp_path / n / kind / runs.STATE) for n in "12")
         torch.testing.assert_close(one["history"], two["history"], rtol=1e-4, atol=1e-4)
         for name in filter(lambda name: name.startswith("mean/"), one):  # the averaged gradients
             torch.testing.assert_close(one[name], two[name], rtol=1e-3, atol=1e-3)
+    # BatchNorm sees each rank's own rows, but the ranks end with one model.
+    ranks = (runs.read_tensors(tmp_path / f"2/normed-{rank}.safetensors") for rank in "01")
+    torch.testing.assert_close(*ranks, rtol=0, atol=0)
+
+
+def test_two_ranks_match_one_process_under_lightning(tmp_path):
+    pytest.importorskip("lightning")
+    finish(start("-m", "tests.jobs", "lightning", tmp_path / "1", 1))
+    finish(start(*TORCHRUN, "-m", "tests.jobs", "lightning", tmp_path / "2", 2))
+    torch.testing.assert_close(*(runs.read_tensors(tmp_path / n) for n in "12"), rtol=0, atol=1e-5)
 
 
 def test_a_killed_rank_ends_the_job_and_the_run_goes_on(tmp_path):

@@ -1,8 +1,10 @@
 import json
 import os
+import shutil
 import signal
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -48,6 +50,25 @@ def test_a_run_of_format_1_still_opens():
         assert [*latent[0].tolist(), *picture[0, 0, 5].tolist()] == pytest.approx(
             expected, abs=1e-5
         )
+
+
+@pytest.mark.parametrize("name", ["aae", "thesis", "context"])
+def test_an_unfinished_run_of_format_1_resumes(name, tmp_path):
+    """Each was stopped at step 3 of 6, and has the codes that its release then gave."""
+    folder = Path(__file__).parent / "format_1/unfinished"
+    run = shutil.copytree(folder / name, tmp_path / name)
+    images, before = np.load(folder / "data.npz")["images"], runs.read_tensors(run / runs.STATE)
+    with pytest.warns(UserWarning, match="unfinished"):
+        codes = groupdis.encode(run, images[:2])
+    for code, expected in json.loads((folder / "codes.json").read_text())[name].items():
+        np.testing.assert_allclose(codes[code], expected, atol=1e-5)
+    arguments = json.loads((folder / "arguments.json").read_text())[name]
+    how = {"model": name, "arguments": arguments, "resume": True, "report": False}
+    groupdis.train(folder / "data.npz", out=run, **how)
+    after = runs.read_tensors(run / runs.STATE)
+    assert after.keys() == before.keys()
+    assert after["count/decoder"] == after["steps_done"] == 6
+    assert groupdis.load(run).preparation.format_1
 
 
 @pytest.mark.parametrize("kind", ["default", "thesis", "paper_with_a_function"])

@@ -74,7 +74,7 @@ def test_a_stock_optimiser_in_a_loop_of_ones_own_does_the_same(kind):
 def test_a_thesis_phase_computes_only_the_gradients_it_uses():
     trainer = tiny("thesis")
     model, batch = trainer.model, trainer.feed.load(0)
-    expected = [{"encoder", "decoder"}, {"discriminators"}, {"encoder"}]
+    expected = [{"encoder", "decoder"}, {"adversary"}, {"encoder"}]
     for phase, parts in zip(model.phases(), expected, strict=True):
         model.zero_grad()
         model.total(phase(batch)).backward()
@@ -89,7 +89,7 @@ def test_adversaries_and_autoencoder_do_not_share_gradients():
         model.zero_grad()
         phase(batch)[name].backward()
         parts = {n.split(".")[0] for n, p in model.named_parameters() if p.grad is not None}
-        adversary = {"discriminator": {"discriminators"}, "pair_critic": {"separator"}}.get(name)
+        adversary = {"discriminator": {"adversary"}, "pair_critic": {"critic"}}.get(name)
         assert parts == adversary if adversary else {"encoder"} <= parts <= {"encoder", "decoder"}
 
 

@@ -4,7 +4,7 @@ import copy
 
 import torch
 
-from groupdis import recipes
+from groupdis import METHODS, recipes
 from groupdis.data import PAPER_ACTIONS, load_mnist
 from groupdis.nn import GaussianMixturePrior, Network
 
@@ -45,15 +45,15 @@ _BUILDERS = {
     ),
     "deterministic_thesis_before": _grouped(preset="thesis", stochastic=False, regularize="before"),
     "plain": _grouped(preset="plain"),
-    **{
-        preset: lambda preset=preset, **s: recipes.grouped(
-            IMAGES, LABELS, preset, {"network": CNN}, **s
-        )
-        for preset in ("mlvae", "gvae", "mean-vae")
-    },
     "context": _context(),
     "paper_with_a_function": _context([PAPER_ACTIONS[0], noisy], "paper"),
     "mixture_vae": lambda **s: recipes.vae(IMAGES, model={"network": CNN, "components": 3}, **s),
+}
+# Any other method of the table, as it stands there.
+_BUILDERS |= {
+    name: lambda name=name, **s: recipes.plan(name, IMAGES, LABELS, {"network": CNN}, **s).trainer()
+    for name in METHODS
+    if name not in (*_BUILDERS, "aae", "paper", "vae")
 }
 KINDS = list(_BUILDERS)
 

@@ -28,8 +28,7 @@ def reseed(device: torch.device, *position: int) -> None:
 
 
 class _Slot(NamedTuple):
-    images: Tensor
-    labels: Tensor
+    buffers: list[Tensor]
     filled: torch.cuda.Event
     emptied: torch.cuda.Event
 
@@ -65,8 +64,15 @@ class Feed:
         self._block, self._staged = -1, -1
         example = self._planned(1, 0)
         shape = example.rows.shape[1], *source.image_shape
-        self._buffers = torch.empty(shape, dtype=dtype, device=device), example.labels[0].to(device)
+        dtype = torch.float32 if source.images.is_floating_point() else dtype  # of any range
+        self._buffers = [
+            torch.empty(shape, dtype=dtype, device=device),
+            example.labels[0].to(device),
+        ]
         self.batch = source.batch(*self._buffers)
+        if source.features is not None:
+            self._buffers.append(torch.empty(shape[0], source.features.shape[1], device=device))
+            self.batch = self.batch._replace(features=self._buffers[2])  # type: ignore[call-arg]
         self._slots: list[_Slot] = []
         if on_gpu:
             main = torch.cuda.current_stream(self.device)
@@ -75,10 +81,10 @@ class Feed:
             if resident:
                 self._images.record_stream(self.stream)
             for _ in range(2):
-                images, labels = (torch.empty_like(buffer) for buffer in self._buffers)
-                images.record_stream(self.stream)
-                labels.record_stream(self.stream)
-                self._slots.append(_Slot(images, labels, torch.cuda.Event(), torch.cuda.Event()))
+                buffers = [torch.empty_like(buffer) for buffer in self._buffers]
+                for buffer in buffers:
+                    buffer.record_stream(self.stream)
+                self._slots.append(_Slot(buffers, torch.cuda.Event(), torch.cuda.Event()))
 
     def load(self, step: int) -> Batch:
         with usual_state():
@@ -92,8 +98,8 @@ class Feed:
             self._stage(step)
         slot, main = self._slots[step % 2], torch.cuda.current_stream(self.device)
         main.wait_event(slot.filled)
-        self._buffers[0].copy_(slot.images)
-        self._buffers[1].copy_(slot.labels)
+        for buffer, staged in zip(self._buffers, slot.buffers, strict=True):
+            buffer.copy_(staged)
         slot.emptied.record(main)
         self._stage(step + 1)
 
@@ -101,7 +107,7 @@ class Feed:
         slot = self._slots[step % 2]
         with torch.cuda.stream(self.stream):
             self.stream.wait_event(slot.emptied)
-            self._build(step, slot.images, slot.labels)
+            self._build(step, *slot.buffers)
             slot.filled.record(self.stream)
         self._staged = step
 
@@ -120,7 +126,9 @@ class Feed:
         # PyTorch keeps pinned memory from reuse until the copy from it has finished.
         return (tensor.pin_memory() if self._slots else tensor).to(self.device, non_blocking=True)
 
-    def _build(self, step: int, images: Tensor, labels: Tensor) -> None:
+    def _build(
+        self, step: int, images: Tensor, labels: Tensor, features: Tensor | None = None
+    ) -> None:
         block, row = divmod(step, _PLANNED_STEPS)
         if block != self._block:
             self._host_plan = self._planned(_PLANNED_STEPS, seed_for(self.seed, 0, block))
@@ -133,7 +141,12 @@ class Feed:
         if not self._resident:
             stored = self._upload(stored.index_select(0, self._host_plan.rows[row]))
             index = torch.arange(len(stored), device=self.device)
-        ops.gather_images(stored, index, maps, colors, images.dtype, out=images)
+        if stored.is_floating_point():
+            torch.index_select(stored, 0, index, out=images)
+        else:
+            ops.gather_images(stored, index, maps, colors, images.dtype, out=images)
+        if features is not None and (known := self.source.features) is not None:
+            features.copy_(self._upload(known.index_select(0, self._host_plan.rows[row])))
         labels.copy_(planned_labels)
         if self.source.finish:
             # Users' actions may draw random numbers. Those depend on the step alone.

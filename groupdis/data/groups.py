@@ -100,6 +100,10 @@ class GroupedImages(GroupSource):
         self.most_groups = len(sizes) - self.lone + bool(self.lone)
         self.groups_per_batch = min(groups_per_batch, self.most_groups)
 
+    @property
+    def changes_images(self) -> bool:  # type: ignore[override]
+        return self.vary
+
     def plan(self, steps: int, generator: torch.Generator) -> Plan:
         def draw(among: int, count: int) -> Tensor:
             return _distinct(torch.full((steps,), among), count, generator)
@@ -131,11 +135,11 @@ class ColoredImages(GroupSource):
     @boundary
     def __init__(self, images: Images, groups_per_batch: int = 8, members: int = 8) -> None:
         super().__init__(images, groups_per_batch, members)
-        if self.images.shape[1] != 1:
+        if self.images.ndim != 4 or self.images.shape[1] != 1:
             raise ValueError(f"images to colour must have 1 channel, got {self.images.shape[1]}")
 
     @property
-    def image_shape(self) -> tuple[int, int, int]:
+    def image_shape(self) -> tuple[int, ...]:
         return 3, *super().image_shape[1:]
 
     def plan(self, steps: int, generator: torch.Generator) -> Plan:

@@ -11,10 +11,11 @@ from torch import Tensor
 from groupdis.data.columns import Columns
 from groupdis.data.factors import describe_factor
 from groupdis.data.folders import some
-from groupdis.data.preparation import Preparation, Shape
+from groupdis.data.preparation import Preparation
 from groupdis.data.survey import Survey
 
 _RUN_VALUES = 1 << 22
+HOLD_OUTS = ("auto", "groups", "images", "none")
 _GROUPS_TO_SPLIT, _MOST_HELD_OUT = 20, 10_000
 
 
@@ -22,7 +23,7 @@ _GROUPS_TO_SPLIT, _MOST_HELD_OUT = 20, 10_000
 class ImageSet:
     """`load_images` makes one. A subset shares the pixels, which may be a read-only mapped file."""
 
-    stored: Tensor  # uint8 (M, C, H, W)
+    stored: Tensor  # uint8 (M, C, H, W), or float32 vectors (M, D)
     rows: Tensor  # which of those are in the set
     groups: Tensor | None = None  # positions in `group_names`, and -1 for an image without a group
     factors: dict[str, Tensor] = field(default_factory=dict)
@@ -41,9 +42,12 @@ class ImageSet:
         return len(self.rows)
 
     @property
-    def shape(self) -> Shape:
-        _, channels, height, width = self.stored.shape
-        return channels, height, width
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.stored.shape[1:])
+
+    @property
+    def holds_vectors(self) -> bool:
+        return self.stored.ndim == 2
 
     @property
     def paths(self) -> list[str]:
@@ -60,10 +64,12 @@ class ImageSet:
         return [names[number] for number in self.groups.tolist()]
 
     def describe(self, briefly: bool = False) -> str:
-        text = f"{len(self):,} images"
+        text = f"{len(self):,} {'vectors' if self.holds_vectors else 'images'}"
         if self.groups is not None:
             text += f" in {len(self.groups[self.groups >= 0].unique()):,} groups"
-        return text if briefly else f"{text}, as {Preparation(*self.shape).describe_shape()}"
+        if briefly or self.holds_vectors:
+            return text if briefly else f"{text}, of {self.shape[0]:,} values each"
+        return f"{text}, as {Preparation.of_shape(self.shape).describe_shape()}"
 
     def details(self) -> list[str]:
         """Say how the data was understood, a sentence at a time."""
@@ -81,6 +87,10 @@ class ImageSet:
     def images(self, which: Tensor | slice = slice(None)) -> Tensor:
         """Return a uint8 copy of some or all images."""
         return self.stored.index_select(0, self.rows[which])
+
+    def floats(self, which: Tensor | slice = slice(None)) -> Tensor:
+        """Return some or all as `decode` gives them: images in [0, 1], and vectors as they are."""
+        return self.images(which) if self.holds_vectors else self.images(which) / 255
 
     def slices(self) -> Iterator[slice]:
         """Cover the set in runs that take a bounded amount of memory."""
@@ -102,12 +112,24 @@ class ImageSet:
             self if len(self) <= count else self.subset(sample_rows(len(self), self.groups, count))
         )
 
-    def split(self, share: float = 0.1) -> tuple["ImageSet", "ImageSet"]:
-        """Return the training and the validation images: the data's own, or by `held_out`."""
-        held = self.held
-        if held is None or held.all() or not held.any():
-            held = held_out(len(self), self.groups, share)
+    def split(self, share: float = 0.1, by: str = "auto") -> tuple["ImageSet", "ImageSet"]:
+        """Return the training and the validation images. See `hold_out` and `held_out`."""
+        by = self.hold_out(by)[0]
+        held = self.held if by == "own" else held_out(len(self), self.groups, share, by)
+        assert held is not None
         return self.subset(~held), self.subset(held)
+
+    def hold_out(self, by: str = "auto") -> tuple[str, str]:
+        """Say what is held out, and why: "groups", "images", "none" or the data's "own" split."""
+        if by not in HOLD_OUTS:
+            raise ValueError(f"hold_out must be one of {HOLD_OUTS}, got {by!r}")
+        if by != "auto":
+            return by, "as asked"
+        if self.held is not None and self.held.any() and not self.held.all():
+            return "own", "the data has a split"
+        enough = self.groups is not None and len(_with_fellows(self.groups)) >= _GROUPS_TO_SPLIT
+        why = f"it is whole groups if {_GROUPS_TO_SPLIT} or more have several members"
+        return "groups" if enough else "images", why
 
     def require_groups(self) -> Tensor:
         if self.groups is None:
@@ -125,6 +147,10 @@ class ImageSet:
 
 def require_varied(stored: Tensor, rows: Tensor, preparation: Preparation | None) -> None:
     """Raise if these images differ by no more than a rounding."""
+    if stored.is_floating_point():
+        if any((stored[run] != stored[rows[0]]).any() for run in rows.split(4096)):
+            return
+        raise ValueError(f"all {len(rows):,} training vectors are alike: there is nothing to learn")
     first = stored[rows[0]].short()
     for run in rows.split(max(1, _RUN_VALUES // 8 // first.numel())):
         if (stored[run].short() - first).abs().max() > 1:
@@ -177,20 +203,31 @@ def sample_rows(total: int, groups: Tensor | None, count: int) -> Tensor:
     return _shuffled(int(pieces.max()) + 1)[pieces].argsort(stable=True)[:count].sort().values
 
 
-def held_out(total: int, groups: Tensor | None, share: float = 0.1) -> Tensor:
+def _with_fellows(groups: Tensor) -> Tensor:
+    ids, sizes = groups.unique(return_counts=True)
+    return ids[sizes > 1]
+
+
+def held_out(total: int, groups: Tensor | None, share: float = 0.1, by: str = "auto") -> Tensor:
     """Mark about `share` of the rows, and up to about 10,000, for validation.
 
-    With 20 or more groups of several members, these are whole groups, at least four. Otherwise they
-    are images from each group that can spare some. The choice does not depend on any seed.
+    They are whole "groups", or "images" from each group that can spare some. "auto" takes groups if
+    20 or more have several members. The choice does not depend on any seed.
     """
+    if by == "none":
+        return torch.zeros(total, dtype=torch.bool)
     share = min(share, _MOST_HELD_OUT / max(total, 1))
     groups = torch.zeros(total, dtype=torch.long) if groups is None else groups
-    ranks, sizes = ranks_in_group(groups)
-    ids = groups[sizes > 1].unique()
-    if len(ids) < _GROUPS_TO_SPLIT:
+    (ranks, sizes), ids = ranks_in_group(groups), _with_fellows(groups)
+    if by == "images" or (by == "auto" and len(ids) < _GROUPS_TO_SPLIT):
         return ranks < (sizes * share).ceil().minimum(sizes - 2)
+    if len(ids) < 4:
+        raise ValueError(
+            "holding out groups needs two to train on and two to test, each with several images, "
+            f"but there are {len(ids)}"
+        )
     # A group that is much of the data stays in training.
-    order = _shuffled(len(ids))
+    order, count = _shuffled(len(ids)), max(min(4, len(ids) // 2), round(share * len(ids)))
     large = torch.isin(ids[order], groups[sizes > total / 5].unique())
-    chosen = ids[order[large.byte().argsort(stable=True)]][: max(4, round(share * len(ids)))]
+    chosen = ids[order[large.byte().argsort(stable=True)]][:count]
     return torch.isin(groups, chosen)

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from groupdis._boundary import boundary, is_path
 from groupdis._files import as_path
@@ -45,7 +46,7 @@ def load_images(
     """Prepare a folder, a CSV or .npz file, an image file or a list of them, an array or a Dataset.
 
     `groups` has a name or number for each image, and `factors` maps names to values for each; both
-    take the place of those in `data`.
+    take the place of those in `data`. Floats (N, D) are vectors, which stay as they are.
 
     The `Preparation` is chosen to suit the data, or is that of `like`: a model, an `ImageSet` or a
     preparation. `size` (a side, or height and width), `channels`, `fit`, `bits` and `background`
@@ -62,7 +63,8 @@ def load_images(
     wishes = {"channels": channels, "fit": fit, "bits": bits, "background": background}
     wishes = {name: wish for name, wish in wishes.items() if wish is not None} | _sides(size)
     given = like if like is None or isinstance(like, Preparation) else like.preparation
-    given = Preparation(*like.shape) if given is None and like is not None else given
+    if given is None and isinstance(like, ImageSet) and not like.holds_vectors:
+        given = Preparation.of_shape(like.shape)
     earlier: Columns = getattr(like, "columns", Columns())
     file = as_path(data) if is_path(data) else None
     origin = str(file or "the data")
@@ -75,7 +77,7 @@ def load_images(
         if not labelled or isinstance(opened.reader, readers.Items):
             columns = {}
         columns = {_apart(name): v for name, v in (columns | dict(factors or {})).items()}
-        listed, count = listed if groups is None else groups, opened.reader.count
+        listed, count = listed if groups is None else groups, len(opened.reader)
         for name, values in [("groups", listed), *columns.items()]:
             if values is not None and (length := len(np.atleast_1d(as_numpy(values)))) != count:
                 raise ValueError(f"{origin} has {count:,} images but {length:,} of {name!r}")
@@ -106,6 +108,11 @@ def load_images(
         remembered = [earlier.path, "path"] if earlier.path else []
         opened = open_data(file or data, [path_column] if path_column else remembered)
     images = None if isinstance(opened.reader, readers.Items) else labels_of(opened)
+    if isinstance(opened.reader, Tensor):
+        assert images is not None
+        for name in wishes:
+            raise ValueError(f"{origin} holds vectors, which have no {name} to set")
+        return replace(images, stored=opened.reader)
     with _named(file):
         stored, preparation, survey = prepare_all(
             opened.reader, opened.cache, given, wishes, progress, plan
@@ -117,12 +124,16 @@ def load_images(
 def as_image_set(data: Any, model: Any, progress: bool = True, **reading: Any) -> ImageSet:
     """Return `data` prepared as the images were that `model` was trained on."""
     if not isinstance(data, ImageSet):
-        return load_images(data, like=model, progress=progress, **reading)
-    wanted, own = model.preparation, data.preparation or Preparation(*data.shape)
-    effect = data.survey.effect if data.survey else lambda preparation: preparation.shape
-    if effect(own) != effect(wanted):
+        data = load_images(data, like=model, progress=progress, **reading)
+    if data.shape != model.image_shape:
         raise ValueError(
-            f"the model takes images of shape {wanted.shape}, prepared as {wanted.describe()}. "
+            f"the model takes {'vectors' if model.takes_vectors else 'images'} of shape "
+            f"{model.image_shape}, got {data.describe()}"
+        )
+    own, wanted = data.preparation, model.preparation
+    if data.survey and data.survey.effect(own) != data.survey.effect(wanted):
+        raise ValueError(
+            f"the model takes images prepared as {wanted.describe()}. "
             f"These were prepared as {own.describe()}. Give load_images like=model."
         )
     return data

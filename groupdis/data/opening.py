@@ -17,13 +17,14 @@ from groupdis.data.cache import Cache
 from groupdis.data.decoding import SUFFIXES
 from groupdis.data.folders import canonical, list_folder
 from groupdis.data.tables import read_table
+from groupdis.data.vectors import ARRAY_NAMES, as_vectors
 
 Key = str | int
 SPLIT = "split"  # the column that says which images are for training
 
 
 class Opened(NamedTuple):
-    reader: readers.Reader
+    reader: readers.Reader | Tensor  # vectors need no reading
     columns: dict[Any, Any]  # a value for each image, the groups among them
     cache: Cache | None = None
     paths: list[str] | None = None
@@ -33,8 +34,10 @@ class Opened(NamedTuple):
 
 def open_data(data: Any, path_columns: Sequence[str] = ()) -> Opened:
     """Paths are in the first of `path_columns` that a table has, or else in its usual one."""
+    if hasattr(data, "to_numpy"):  # a data frame of vectors, or a column of paths
+        data = data.to_numpy()
     if isinstance(data, Tensor | np.ndarray) and not _names_files(data):
-        return Opened(readers.Arrays(data), {})
+        return Opened(as_vectors(data) if data.ndim == 2 else readers.Arrays(data), {})
     if isinstance(data, Path) and data.suffix.lower() in SUFFIXES and not data.is_dir():
         data = [data]
     if isinstance(data, Iterator):
@@ -96,10 +99,11 @@ def _has_commas(columns: dict[str, list[str]]) -> bool:
 
 def _archive(path: Path, path_columns: Sequence[str]) -> Opened:
     with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
-        if "images" not in archive:
-            raise ValueError(f"there is no array 'images', only {archive.files}")
-        reader, columns = readers.Npz(path), {}
-        for name in (name for name in archive if name != "images"):
+        if (main := next((name for name in ARRAY_NAMES if name in archive), None)) is None:
+            raise ValueError(f"there is no array 'images' or 'vectors', only {archive.files}")
+        flat = len(readers.Npz.header(path, main)[0]) == 2
+        reader, columns = as_vectors(archive[main]) if flat else readers.Npz(path, main), {}
+        for name in (name for name in archive if name != main):
             try:
                 array = archive[name]
             except ValueError:  # only a pickle could restore it
@@ -108,7 +112,7 @@ def _archive(path: Path, path_columns: Sequence[str]) -> Opened:
                     raise ValueError(message) from None
                 warnings.warn(f"in {path}, left out: {message}", stacklevel=1)
                 continue
-            if name == "groups" or (array.ndim in (1, 2) and len(array) == reader.count):
+            if name == "groups" or (array.ndim in (1, 2) and len(array) == len(reader)):
                 columns[name] = array
     named = next((name for name in [*path_columns, "paths"] if name in columns), None)
     if path_columns and "path" not in path_columns and named not in path_columns:

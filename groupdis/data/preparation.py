@@ -1,7 +1,7 @@
 """How a data set's pictures become the uint8 images (C, H, W) that a model sees."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 
 import numpy as np
@@ -43,9 +43,13 @@ class Preparation:
             raise ValueError(f"bits must be a whole number from 1 to 64, got {self.bits!r}")
 
     @classmethod
-    def of_format_1(cls, shape: Sequence[int]) -> "Preparation":
+    def of_shape(cls, shape: Sequence[int]) -> "Preparation":
         channels, height, width = shape
-        return cls(channels, height, width, fit="crop", bits=16, format_1=True)
+        return cls(channels, height, width)
+
+    @classmethod
+    def of_format_1(cls, shape: Sequence[int]) -> "Preparation":
+        return replace(cls.of_shape(shape), fit="crop", bits=16, format_1=True)
 
     @property
     def shape(self) -> Shape:

@@ -36,6 +36,9 @@ _SAMPLED, _RUN_VALUES, _REDRAWS = 32, 1 << 22, 48
 class Reader(ABC):
     count: int
 
+    def __len__(self) -> int:
+        return self.count
+
     @abstractmethod
     def sample(self, preparation: Preparation) -> Iterable[Named]:
         """Return a few of the pictures, to choose a preparation by."""
@@ -120,15 +123,20 @@ class Arrays(Reader):
 
 
 class Npz(Arrays):
-    """Reads `images` from the archive piece by piece, so that it need not fit in memory."""
+    """Reads an array from the archive piece by piece, so that it need not fit in memory."""
 
-    def __init__(self, file: Path) -> None:
-        self.file = file
-        with zipfile.ZipFile(file) as archive, archive.open("images.npy") as member:
-            self.stored_shape, self.by_columns, self.dtype = self._header(member)
+    def __init__(self, file: Path, name: str) -> None:
+        self.file, self.member = file, f"{name}.npy"
+        self.stored_shape, self.by_columns, self.dtype = self.header(file, name)
         if self.dtype.hasobject:
-            raise ValueError("'images' holds Python objects; save one array of numbers")
+            raise ValueError(f"{name!r} holds Python objects; save one array of numbers")
         super().__init__(np.broadcast_to(np.zeros((), self.dtype), self.stored_shape))
+
+    @classmethod
+    def header(cls, file: Path, name: str) -> tuple[tuple[int, ...], bool, np.dtype]:
+        """Return an array's shape, whether it is stored by columns, and its type."""
+        with zipfile.ZipFile(file) as archive, archive.open(f"{name}.npy") as member:
+            return cls._header(member)
 
     @staticmethod
     def _header(member: Any) -> tuple[tuple[int, ...], bool, np.dtype]:
@@ -139,7 +147,7 @@ class Npz(Arrays):
     def _raw(self, size: int) -> Iterator[np.ndarray]:
         each = self.stored_shape[1:]
         size = self.count if self.by_columns else size  # no image is complete before the end
-        with zipfile.ZipFile(self.file) as archive, archive.open("images.npy") as member:
+        with zipfile.ZipFile(self.file) as archive, archive.open(self.member) as member:
             self._header(member)
             while content := member.read(size * prod(each) * self.dtype.itemsize):
                 values = np.frombuffer(content, self.dtype)

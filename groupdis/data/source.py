@@ -15,15 +15,17 @@ import torch
 from torch import Tensor
 
 from groupdis.data.imageset import ImageSet
+from groupdis.data.vectors import as_vectors
 
 Images = Tensor | ImageSet
 AnySource = TypeVar("AnySource", bound="Source")
 
 
 class GroupBatch(NamedTuple):
-    images: Tensor  # (N, C, H, W) in [0, 1]
+    images: Tensor  # (N, C, H, W) in [0, 1], or vectors (N, D)
     groups: Tensor  # (N,)
     num_groups: int | None = None
+    features: Tensor | None = None  # what a frozen encoder makes of the images, if that is known
 
 
 class TransitionBatch(NamedTuple):
@@ -33,6 +35,7 @@ class TransitionBatch(NamedTuple):
 
 class ImageBatch(NamedTuple):
     images: Tensor
+    features: Tensor | None = None
 
 
 Batch = GroupBatch | TransitionBatch | ImageBatch
@@ -48,10 +51,15 @@ class Plan(NamedTuple):
 
 
 class Source(ABC):
-    """`images` is an `ImageSet`, or uint8 (N, C, H, W). A plan's rows are positions in it."""
+    """`images` is an `ImageSet`, uint8 (N, C, H, W) or float vectors (N, D).
+
+    A plan's rows are positions in it.
+    """
 
     batch_size: int  # labels in a batch, over all ranks
     images_per_label = 1
+    changes_images = True  # its batches may hold other images than the stored ones
+    features: Tensor | None = None  # of each stored image, which the trainer may put into a copy
     # If set, it is given each built batch with its labels on the CPU, and may change the images.
     finish: Callable[[Tensor, Tensor], None] | None = None
 
@@ -60,6 +68,8 @@ class Source(ABC):
         if isinstance(images, ImageSet):
             self.stored_rows = images.rows
             images = images.stored
+        elif isinstance(images, Tensor) and images.ndim == 2 and images.is_floating_point():
+            images, self.stored_rows = as_vectors(images), torch.arange(len(images))
         elif not isinstance(images, Tensor) or images.dtype is not torch.uint8:
             given = images.dtype if isinstance(images, Tensor) else type(images).__name__
             raise TypeError(
@@ -68,7 +78,11 @@ class Source(ABC):
             )
         else:
             self.stored_rows = torch.arange(len(images) if images.ndim else 0)
-        if images.ndim != 4 or not images.numel() or not len(self):
+        if (
+            images.ndim != (2 if images.is_floating_point() else 4)
+            or not images.numel()
+            or not len(self)
+        ):
             raise ValueError(
                 f"images must have shape (N, C, H, W) and not be empty, got {tuple(images.shape)}"
             )
@@ -84,10 +98,9 @@ class Source(ABC):
         return shared
 
     @property
-    def image_shape(self) -> tuple[int, int, int]:
+    def image_shape(self) -> tuple[int, ...]:
         """The shape of an image in a batch."""
-        _, channels, height, width = self.images.shape
-        return channels, height, width
+        return tuple(self.images.shape[1:])
 
     @abstractmethod
     def plan(self, steps: int, generator: torch.Generator) -> Plan: ...
@@ -100,7 +113,11 @@ class Source(ABC):
         digest = hashlib.sha256(self.images.cpu().numpy().data)
         digest.update(type(self).__name__.encode())
         for _, value in sorted(vars(self).items()):
-            if isinstance(value, Tensor) and value is not self.images:
+            if (
+                isinstance(value, Tensor)
+                and value is not self.images
+                and value is not self.features
+            ):
                 digest.update(value.cpu().contiguous().numpy().tobytes())
             elif isinstance(value, int | float | tuple):
                 digest.update(repr(value).encode())

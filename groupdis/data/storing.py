@@ -1,5 +1,6 @@
 """Chooses a data set's preparation, and keeps the images that it makes."""
 
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -10,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from groupdis._progress import progress_bar, remark
+from groupdis._progress import progress_bar, say
 from groupdis._room import free_bytes, require_room
 from groupdis.data.cache import Cache
 from groupdis.data.preparation import Preparation
@@ -47,7 +48,7 @@ def prepare_all(
     for loss in survey.losses(preparation):
         warnings.warn(loss, stacklevel=1)
     if progress and (remarks := survey.remarks(preparation)):
-        remark(f"Of {reader.count:,} images: {'; '.join(remarks)}.")
+        say(f"Of {reader.count:,} images: {'; '.join(remarks)}.", sys.stderr)
     return stored, preparation, survey
 
 

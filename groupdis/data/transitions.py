@@ -42,6 +42,8 @@ class Jitter(NamedTuple):
 class PlainImages(Source):
     """Random batches of uint8 `images` (N, C, H, W)."""
 
+    changes_images = False
+
     @boundary
     def __init__(self, images: Images, batch_size: int = 128) -> None:
         super().__init__(images)

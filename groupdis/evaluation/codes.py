@@ -76,7 +76,8 @@ def score_codes(
     found = Evaluation()
     _probe(found, codes, ids, described, tested, group_title, progress)
     if ids is not None:
-        found.scores |= _group_scores(codes, ids, _sampled(tested, ids, MOST_RANKED))
+        rows = _sampled(tested, ids, MOST_RANKED)
+        found.scores |= group_scores({name: x[rows] for name, x in codes.items()}, ids[rows])
     for name, values in codes.items():
         found.scores[f"dimensions_{name}"] = values.shape[1]
         found.scores[f"dimensions_in_use_{name}"] = metrics.dimensions_in_use(values)
@@ -184,17 +185,16 @@ def _probe(
         found.scores |= {"mig": metrics.mig(joint, probed)} | metrics.dci(joint, probed)
 
 
-def _group_scores(codes: dict[str, Tensor], ids: Tensor, rows: Tensor) -> dict[str, float]:
-    ids = ids[rows]
+def group_scores(codes: dict[str, Tensor], ids: Tensor) -> dict[str, float]:
     scores: dict[str, float] = {}
     sizes = ids.unique(return_counts=True)[1]
     if not 1 < len(sizes) < len(ids):
         return {}
     for name, values in codes.items():
-        top, precision = metrics.retrieval(values[rows], ids)
+        top, precision = metrics.retrieval(values, ids)
         scores |= {f"retrieval_{name}": top, f"retrieval_map_{name}": precision}
-        if features.varying(values[rows]).any():
-            scores[f"within_group_share_{name}"] = metrics.within_group_share(values[rows], ids)
+        if features.varying(values).any():
+            scores[f"within_group_share_{name}"] = metrics.within_group_share(values, ids)
     sizes = sizes[sizes > 1]
     scores["retrieval_chance"] = ((sizes * (sizes - 1)).sum() / sizes.sum() / (len(ids) - 1)).item()
     return scores

@@ -3,6 +3,7 @@
 import base64
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -73,17 +74,28 @@ def _unlike(images: ImageSet, labels: Tensor | None, count: int, skip: int = 0) 
     )
 
 
-def of_model(model: Model, images: ImageSet, pca: PixelPCA | None) -> list[Picture]:
-    images = images.sample(2_000)
+def examples(images: ImageSet) -> tuple[Tensor, Tensor]:
+    """Return images for the top row of a grid of swaps, and for its left column."""
     classes = [values for values in images.factors.values() if not values.is_floating_point()]
     top = _unlike(images, classes[0] if classes else images.groups, 10)
-    left = _unlike(images, images.groups, 8 if images.groups is None else 10, skip=2)
+    return top, _unlike(images, images.groups, 8 if images.groups is None else 10, skip=2)
+
+
+def _decoded(model: Model, codes: Any) -> Tensor:
+    return model.decode(*codes) if isinstance(codes, tuple) else model.decode(codes)
+
+
+def reconstructed(model: Model, images: Tensor) -> Tensor:
+    return _decoded(model, model.encode(images))
+
+
+def of_model(model: Model, images: ImageSet, pca: PixelPCA | None) -> list[Picture]:
+    images = images.sample(2_000)
+    if model.takes_vectors:
+        return _embeddings(model, images)
+    top, left = examples(images)
     own = model.encode(top)
-    drawn = model.sample_prior(len(top))
-    rows = [
-        top,
-        *(model.decode(*z) if isinstance(z, tuple) else model.decode(z) for z in (own, drawn)),
-    ]
+    rows = [top, _decoded(model, own), _decoded(model, model.sample_prior(len(top)))]
     titles = ["images", "the model's reconstructions", "images decoded from the prior"]
     if pca is not None:
         rows.insert(2, pca.reconstruct(top))
@@ -125,6 +137,7 @@ def _prepared(model: Model, images: ImageSet) -> Picture:
     rows = [images.images((groups == number).nonzero()[:10, 0]) / 255 for number in numbers]
     longest = max(map(len, rows))
     rows = [F.pad(row, [0] * 7 + [longest - len(row)], value=0.25) for row in rows]
+    assert model.preparation is not None
     caption = f"Prepared as {model.preparation.describe()}."
     if images.survey and (remarks := images.survey.remarks(model.preparation)):
         caption += f" Of all {len(images.stored):,} images: {'; '.join(remarks)}."

@@ -1,6 +1,6 @@
 """The evaluation of a trained model on a set of images."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -89,7 +89,7 @@ def evaluate(
     if not len(test):
         return found
     found.pca = PixelPCA(train, sum(model.code_dims.values()))
-    found.scores |= _pca_scores(found.pca, test, "retrieval_chance" in found.scores)
+    found.scores |= _pca_scores(model, found.pca, test, "retrieval_chance" in found.scores)
     if isinstance(model, GroupModel):
         with fixed_draws(model):
             drawn = model.sample_prior(len(test))._asdict()
@@ -130,36 +130,48 @@ def _labels(*sets: ImageSet) -> dict[str, Any]:
     return {"groups": groups, "factors": factors}
 
 
+def _quality(model: Model, pairs: Iterable[tuple[Tensor, Tensor]]) -> float:
+    """The PSNR of images. Of vectors, the explained share of their standardised variance."""
+    if model.scaler is None:
+        return psnr(pairs)
+    scaled = ([model.scaler(x.to(model.device)) for x in pair] for pair in pairs)
+    return 1 - 10 ** (-psnr((made, true) for made, true in scaled) / 10)
+
+
+def _measure(model: Model) -> str:
+    return "explained" if model.takes_vectors else "psnr"
+
+
 def picture_scores(model: Model, test: ImageSet, codes: dict[str, Tensor]) -> dict[str, float]:
     def quality(*parts: Tensor, images: ImageSet = test) -> float:
-        return psnr(
-            (model.decode(*(part[rows] for part in parts)), images.images(rows) / 255)
-            for rows in images.slices()
-        )
+        made = (model.decode(*(part[rows] for part in parts)) for rows in images.slices())
+        return _quality(model, zip(made, map(images.floats, images.slices()), strict=True))
 
-    scores = {"psnr": quality(*codes.values())}
+    scores = {_measure(model): quality(*codes.values())}
     if isinstance(model, GroupModel) and test.groups is not None:
         instance, group = Codes(**codes)
         fellow, anyone = fellows(test.groups), fellows(torch.zeros_like(test.groups))
         cases = {
-            "fellow_swap_psnr": (fellow, (fellow != torch.arange(len(test))) & (test.groups >= 0)),
-            "stranger_swap_psnr": (anyone, test.groups[anyone] != test.groups),
+            "fellow_swap": (fellow, (fellow != torch.arange(len(test))) & (test.groups >= 0)),
+            "stranger_swap": (anyone, test.groups[anyone] != test.groups),
         }
         for name, (donors, rows) in cases.items():
             if rows.any():
-                scores[name] = quality(
+                scores[f"{name}_{_measure(model)}"] = quality(
                     instance[rows], group[donors][rows], images=test.subset(rows)
                 )
     return scores
 
 
-def _pca_scores(pca: PixelPCA, test: ImageSet, ranked: bool) -> dict[str, float]:
+def _pca_scores(model: Model, pca: PixelPCA, test: ImageSet, ranked: bool) -> dict[str, float]:
     """The baselines: of reconstruction, and with the first 16 components, of retrieval."""
 
     def batches(images: ImageSet) -> Iterator[Tensor]:
-        return (images.images(rows) / 255 for rows in images.slices())
+        return map(images.floats, images.slices())
 
-    scores = {"psnr_pca": psnr((pca.reconstruct(batch), batch) for batch in batches(test))}
+    scores = {
+        f"{_measure(model)}_pca": _quality(model, ((pca.reconstruct(x), x) for x in batches(test)))
+    }
     if ranked:
         test = test.sample(MOST_RANKED)
         assert test.groups is not None

@@ -26,6 +26,10 @@ LABELS = {
     "swap_psnr": "swap against its true image, dB",
     "fellow_swap_psnr": "ours with a fellow's group code, dB (should be close)",
     "stranger_swap_psnr": "ours with another group's code, dB (should be lower)",
+    "explained": "share of the variance that reconstructions explain",
+    "explained_pca": "the same for PCA with as many dimensions",
+    "fellow_swap_explained": "ours with a fellow's group code (should be close)",
+    "stranger_swap_explained": "ours with another group's code (should be lower)",
     "transition_psnr": "decode(transition(encode(x), a)), dB",
     "reencoded_psnr": "decode(encode(a(x))), dB",
     **{
@@ -135,6 +139,8 @@ def write_report(
         leaks,
         name=folder.resolve().name,
         pictures=shown,
+        choices=model and model.choices,
+        weights=model and ", ".join(f"{name} {w:.3g}" for name, w in model.loss_weights.items()),
         arguments=model and json.dumps({"model": type(model).__name__} | model.arguments),
     )
     contents = {folder / f"{shot.name}.png": shot.png for shot in [*leaks.values(), *shown]}

@@ -1,17 +1,18 @@
-"""The context-augmented VAE. docs/methods.md explains each loss."""
+"""The context-augmented VAE. docs/context-vae.md explains each loss."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from groupdis import ops
+from groupdis import losses
 from groupdis._boundary import plain_arguments
 from groupdis.data import PAPER_ACTIONS, Affine, Source, TransitionBatch
 from groupdis.data.actions import Action
 from groupdis.data.transitions import TransitionSource
-from groupdis.models.base import NETWORK, Losses, Phase, as_codes, as_network, phase
-from groupdis.models.invariance import Invariance
+from groupdis.models.base import Phase, as_codes, as_network, phase
+from groupdis.models.objective import Losses
 from groupdis.models.vae import SingleCode
 from groupdis.nn import MLP, Network
 
@@ -23,7 +24,7 @@ class ContextVAE(SingleCode):
 
     `actions` holds an `Affine`, a function or just a name for each action. A saved model keeps only
     the name of a function. `invariant` adds losses that make the first half of the code ignore
-    warps; without them, the objective is the paper's. `loss_weights` changes weights by name.
+    warps; without them, the objective is the paper's.
     """
 
     @plain_arguments
@@ -33,33 +34,26 @@ class ContextVAE(SingleCode):
         latent: int = 32,
         actions: Sequence[Action | str | dict] = PAPER_ACTIONS,
         *,
-        network: Network | dict = NETWORK,
         transition: Network | dict = TRANSITION,
-        likelihood: str = "bernoulli",
         invariant: bool = True,
-        loss_weights: dict[str, float] | None = None,
+        **parts: Any,
     ) -> None:
         if not actions:
             raise ValueError("a ContextVAE needs at least one action")
-        super().__init__(
-            image_shape,
-            latent,
-            network,
-            likelihood,
-            actions=[_describe(action) for action in actions],
-            transition=transition,
-            invariant=invariant,
-            loss_weights=loss_weights,
-        )
+        arguments = {"transition": transition, "invariant": invariant}
+        described = {"actions": [_describe(action) for action in actions]}
+        super().__init__(image_shape, latent, described | arguments, **parts)
         self.actions = tuple(_restore(action) for action in actions)
         self.mover = MLP(latent + len(actions), 2 * latent, as_network(transition))
-        # A very small code has no dimensions to spare.
-        self.invariance = Invariance(max(latent // 2, min(latent, 4))) if invariant else None
+        # The number of invariant dimensions. A very small code has none to spare.
+        self.invariant = max(latent // 2, min(latent, 4)) if invariant else 0
         # The reconstruction loss is a mean over x1 and x2, where the objective has their sum.
         weights: dict[str, float] = {"reconstruction": 2, "kl": 1, "transition_kl": 1}
         if invariant:
+            self.contrast = losses.ViewContrast()
+            self.clustering = losses.ClusterAgreement(self.invariant)
             weights |= {"kl": 0.1, "contrast": 30, "clustering": 30}
-        self.declare_losses(weights, loss_weights)
+        self.declare_losses(**weights)
 
     @torch.no_grad()
     def transition(self, z: Tensor, action: int | Tensor, *more: int | Tensor) -> Tensor:
@@ -91,7 +85,7 @@ class ContextVAE(SingleCode):
             raise ValueError(
                 f"the data has {source.num_actions} actions but the model has {len(self.actions)}"
             )
-        if self.invariance is not None and not source.views:
+        if self.invariant and not source.views:
             raise ValueError(
                 "the invariance losses need a second view of each image: give the source "
                 "views=Jitter(), or the model invariant=False"
@@ -109,24 +103,22 @@ class ContextVAE(SingleCode):
     @phase
     def _elbo(self, batch: TransitionBatch) -> Losses:
         count = len(batch.actions)
-        images = self.encoder.laid_out(
-            batch.images[: (2 if self.invariance is None else 3) * count]
-        )
+        images = batch.images[: (3 if self.invariant else 2) * count]
         first, second, *view = (head.chunk(2, dim=1) for head in self.encoder(images).split(count))
-        z1, kl = ops.reparameterize(*first)
+        z1, kl = self.kl(*first)
         prior_mu, prior_logvar = self._predict(z1, batch.actions)
-        z2, transition_kl = ops.reparameterize(
-            *second, prior_mu=prior_mu, prior_logvar=prior_logvar
-        )
+        z2, transition_kl = self.kl(*second, prior_mu=prior_mu, prior_logvar=prior_logvar)
         logits = self.decoder(torch.cat([z1, z2]))
-        losses = {
-            "reconstruction": ops.reconstruction_loss(logits, images[: 2 * count], self.likelihood),
-            "kl": kl.mean(),
-            "transition_kl": transition_kl.mean(),
+        terms = {
+            "reconstruction": self.reconstruction(logits, images[: 2 * count]),
+            "kl": kl,
+            "transition_kl": transition_kl,
         }
-        if self.invariance is None:
-            return losses
-        return losses | self.invariance(*self.whole_batch(first[0], view[0][0]))
+        if not self.invariant:
+            return terms
+        views = first[0][:, : self.invariant], view[0][0][:, : self.invariant]
+        both = losses.whole_batch(*views) if self.training else views
+        return terms | {"contrast": self.contrast(*both), "clustering": self.clustering(*both)}
 
 
 def _describe(action: Action | str | dict) -> str | dict:

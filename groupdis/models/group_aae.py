@@ -1,40 +1,53 @@
-"""The grouped adversarial autoencoder. docs/methods.md explains each loss."""
+"""The default model: a grouped adversarial autoencoder whose terms keep the two codes apart.
+
+Pooling alone constrains only a group's mean. That leaves an image's group code free to describe
+that image, and its instance code to name the group. docs/methods.md gives the objective.
+"""
 
 from collections.abc import Sequence
 from functools import partial
 from math import prod
+from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.distributions import Distribution
+from torch import Tensor
 
-from groupdis import ops
+from groupdis import losses, maps, ops
 from groupdis._boundary import boundary, plain_arguments
 from groupdis.data import Feed, GroupBatch, Source
 from groupdis.data.groups import GroupSource
 from groupdis.data.imageset import fellows
-from groupdis.models.active import ActiveDimensions
-from groupdis.models.base import NETWORK, Losses, Phase, as_network, phase
-from groupdis.models.flow import Flow
-from groupdis.models.grouped import Codes, GroupModel
-from groupdis.models.separation import Separator
-from groupdis.nn import MLP, Network
-from groupdis.nn.priors import GaussianPrior, Prior, as_prior
+from groupdis.losses.adversary import DISCRIMINATOR
+from groupdis.losses.critic import STUBBORN, TIGHT
+from groupdis.models.adversarial import AdversarialModel
+from groupdis.models.base import Phase, as_network, phase
+from groupdis.models.objective import Losses, Rising
+from groupdis.models.thesis_aae import PlainAAE, ThesisAAE
+from groupdis.nn import Network
+from groupdis.nn.priors import GaussianPrior, GivenPrior, as_prior
 
-DISCRIMINATOR = Network(hidden=(64, 64), activation="leaky_relu", he_init=False)
 FLOW = Network(hidden=(128, 128), activation="silu")
 _FLOW_IMAGES = 5_000  # on fewer, a flow learns them by heart
+_MOST_COUNTED = 4096  # of an image's values: a sum over more would outweigh the other terms
 
 
-class GroupAAE(GroupModel):
-    """Encodes an image as [instance, group], and decodes it with the group code of its whole group.
+class GroupAAE(AdversarialModel):
+    """Encodes an image as [instance, group], and decodes it with its fellows' group code.
 
-    With `separate`, one phase trains everything, with terms that keep each code out of the other,
-    and `finish` fits `flow` if a leak remains. Without it, the three phases are the thesis's, and
-    `pool=False` makes that a plain AAE. `regularize` says whether the discriminator sees the group
-    code "before" or "after" pooling. `prior` is one of `groupdis.nn`'s or a torch distribution,
-    over the whole latent. `loss_weights` changes weights by name.
+    `prior` is one of `groupdis.nn`'s or a torch distribution, over the whole latent. After
+    training, `mask` switches off faint dimensions, `narrow` drops directions of the group code in
+    which fellows disagree, and `fit_flow` says whether a flow with couplings of the shape `flow`
+    takes the rest of the group out of the instance code; None leaves that to the leak.
     """
+
+    def __new__(cls, *given: Any, separate: bool = True, pool: bool = True, **named: Any) -> Any:
+        """`separate=False` asks for a `ThesisAAE` or, with `pool=False`, for a `PlainAAE`."""
+        if separate and not pool:
+            raise ValueError("pool=False needs separate=False")
+        if separate:
+            return super().__new__(cls)
+        named.pop("flow", None)
+        return (ThesisAAE if pool else PlainAAE)(*given, **named)
 
     @plain_arguments
     def __init__(
@@ -43,211 +56,159 @@ class GroupAAE(GroupModel):
         instance_dims: int = 16,
         group_dims: int = 16,
         *,
-        network: Network | dict = NETWORK,
         discriminator: Network | dict = DISCRIMINATOR,
-        flow: Network | dict | None = FLOW,
         stochastic: bool = True,
         regularize: str = "after",
-        prior: Prior | Distribution | dict | None = None,
-        likelihood: str = "bernoulli",
+        prior: GivenPrior = None,
+        mask: bool = True,
+        narrow: bool = True,
+        fit_flow: bool | None = None,
+        flow: Network | dict | None = FLOW,
         separate: bool = True,
         pool: bool = True,
-        loss_weights: dict[str, float] | None = None,
+        **parts: Any,
     ) -> None:
-        if regularize not in ("before", "after"):
-            raise ValueError(f"regularize must be 'before' or 'after', got {regularize!r}")
-        if separate and not pool:
-            raise ValueError("pool=False needs separate=False")
-        dims = instance_dims + group_dims
-        prior = as_prior(prior, max(dims, 0))
-        super().__init__(
-            image_shape,
-            instance_dims,
-            group_dims,
-            network,
-            likelihood,
-            outputs=2 if stochastic else 1,
-            discriminator=discriminator,
-            flow=flow,
-            stochastic=stochastic,
-            regularize=regularize,
-            prior=prior.describe(),
-            separate=separate,
-            pool=pool,
-            loss_weights=loss_weights,
-        )
-        self.stochastic, self.regularize, self.pool = stochastic, regularize, pool
-        self.prior, self.active = prior, ActiveDimensions(*self.dims)
-        self.separator = Separator(*self.dims) if separate else None
-        # One for each code when they are to be independent, and otherwise one for the whole latent.
-        judged = self.dims if separate else (dims,)
-        self.discriminators = nn.ModuleList(
-            MLP(size, 1, as_network(discriminator)) for size in judged
-        )
-        standard = isinstance(prior, GaussianPrior) and not prior.moments.any()
-        self.flow = Flow(*self.dims, as_network(flow)) if flow and separate and standard else None
-        weights = {"reconstruction": 1.0, "discriminator": 1.0, "generator": 1.0}
-        if separate:
-            # A sum over many pixels would outweigh what keeps the codes apart.
-            weights["reconstruction"] = 1.5 * min(1, 4096 / prod(self.image_shape))
+        dims = instance_dims, group_dims
+        prior = as_prior(prior, max(sum(dims), 0))
+        gaussian = isinstance(prior, GaussianPrior)
+        flow = flow if gaussian and not prior.moments.any() else None
+        if fit_flow and flow is None:
+            raise ValueError("a flow needs its network, and the prior N(0, I)")
+        fitted = {"mask": mask, "narrow": narrow, "fit_flow": fit_flow, "flow": flow}
+        shared = discriminator, stochastic, regularize, prior
+        super().__init__(image_shape, dims, fitted, *shared, **parts)
+        self.start_quietly(-1.5)
+
+        self.kl = losses.FellowsKL(group_dims)
+        self.adversary = losses.AdversarialPrior(dims, as_network(discriminator))
+        self.contrast, self.spread = losses.GroupContrast(), losses.Spread()
+        self.kinship = losses.Kinship()
+        self.critic, self.pressure = losses.PairCritic(instance_dims, sum(dims)), losses.Pressure()
+        counted = 1 if self.takes_vectors else min(1, _MOST_COUNTED / prod(self.image_shape))
+        self.declare_losses(
+            reconstruction=1.5 * counted,
+            discriminator=1.0,
             # The KL terms already pull toward a Gaussian; any other shape is up to the adversary.
-            weights["generator"] = 0.3 if isinstance(prior, GaussianPrior) else 10
-            weights |= {"instance_kl": 1, "group_kl": 0.25, "contrast": 20, "spread": 20}
-            weights |= {"kinship": 5, "leak": 2, "pressure": 10, "pair_critic": 1}
-            # At full weight from the start, these would empty a code before it is used.
-            self.schedules = dict.fromkeys(["group_kl", "spread", "kinship", "leak"], _ramp)
-            # By then it shows whether the leak is a stubborn one.
-            self.schedules["pressure"] = partial(_ramp, start=0.2)
-            self.start_quietly(-1.5)
-        self.declare_losses(weights, loss_weights)
-
-    def to_latent(self, images: Tensor) -> Tensor:
-        latent = self.active(super().to_latent(images))
-        return flow(latent) if (flow := self._fitted_flow()) else latent
-
-    def to_images(self, latent: Tensor) -> Tensor:
-        latent = latent * self.active.mask
-        return super().to_images(flow.inverse(latent) if (flow := self._fitted_flow()) else latent)
-
-    def sample_prior(self, count: int) -> Codes:
-        return Codes(*self.prior(count).split_with_sizes(self.dims, dim=1))
-
-    def prune(self) -> None:
-        self.flow = self._fitted_flow()
-
-    @boundary
-    @torch.no_grad()
-    def finish(self, source: Source, steps: int, progress: bool = False) -> None:
-        """Narrow the group code, and fit the flow if the separator has left the leak to it."""
-        if self.separator is None:
-            return
-        self._unfinish()
-        _, own, theirs = self._fellows_codes(source, 10_000)
-        self.active.narrow(own, theirs)
-        if self.flow is not None and self.separator.leaves_leak_to_flow():
-            instance, _, theirs = self._fellows_codes(source, 250_000)
-            precision = self.active.signal[: self.dims[0]] / self.active.noise[: self.dims[0]]
-            precision = precision if self.stochastic else instance.var(0)
-            steps = min(steps * 3 // 4, 15_000)
-            self.flow.fit(torch.cat([instance, theirs], dim=1), precision, steps, progress)
+            generator=0.3 if gaussian else 10,
+            instance_kl=1,
+            # At full weight from the start, the rising terms would empty a code before it is used.
+            group_kl=Rising(0.25),
+            contrast=20,
+            spread=Rising(20),
+            kinship=Rising(5),
+            leak=Rising(2),
+            pressure=Rising(10, start=0.2),  # by then it shows whether the leak is a stubborn one
+            pair_critic=1,
+        )
+        self.maps.update({"mask": maps.Mask(*dims), "narrowing": maps.Narrowing(*dims)})
+        if flow is not None:
+            self.maps["flow"] = maps.Flow(*dims, as_network(flow))
 
     def phases(self) -> list[Phase]:
-        if self.separator is not None:
-            return [self._separate]
-        return [self._reconstruct, self._discriminate, self._generate]
-
-    def begin(self, source: Source) -> None:
-        super().begin(source)
-        assert isinstance(source, GroupSource)
-        if self.separator is None:
-            return
-        self.separator.has_flow = self.flow is not None and len(source) >= _FLOW_IMAGES
-        if min(source.groups_per_batch, source.members) < 2:
-            raise ValueError(
-                "separating the codes needs at least 2 groups of 2 members in a batch, "
-                f"got {source.groups_per_batch} of {source.members}; use a larger batch size"
-            )
-
-    def _fitted_flow(self) -> Flow | None:
-        """An exporter cannot branch on a tensor, so `prune` has decided for it."""
-        in_use = self.flow is not None and (torch.compiler.is_exporting() or self.flow.fitted)
-        return self.flow if in_use else None
-
-    def _fellows_codes(self, source: Source, most: int) -> list[Tensor]:
-        """Return instance codes, their images' group codes, and a fellow's group code for each."""
-        feed, runs = Feed(source, self.device), []
-        assert isinstance(feed.batch, GroupBatch)
-        fellow = fellows(feed.batch.groups.cpu()).to(self.device)
-        for step in range(min(4 * len(source), most) // source.batch_size + 1):
-            instance, group = self.encode(feed.load(step).images)
-            runs.append((instance, group, group[fellow]))
-        return [torch.cat(codes) for codes in zip(*runs, strict=True)]
-
-    def _unfinish(self) -> None:
-        """What `finish` fitted belongs to the weights that it saw."""
-        self.active.reset()
-        if self.flow is not None:
-            self.flow.fitted.zero_()
-
-    def _posterior(self, images: Tensor, drop: bool = True) -> tuple[Tensor, Tensor]:
-        head = self.encoder(images, drop)
-        if not self.stochastic:
-            return head, torch.zeros_like(head)
-        mu, log_sigma = head.chunk(2, dim=1)
-        return mu, log_sigma + log_sigma
-
-    def _noise(self, like: Tensor) -> Tensor | None:
-        return None if self.stochastic else torch.zeros_like(like)
-
-    def _latent(self, batch: GroupBatch, pooled: bool, drop: bool = True) -> Tensor:
-        mu, logvar = self._posterior(batch.images, drop)
-        if not (pooled and self.pool):
-            return ops.reparameterize(mu, logvar, self._noise(mu))[0]
-        return ops.sample_pool(
-            mu, logvar, batch.groups, self.dims[1], batch.num_groups, self._noise(mu)
-        )[0]
-
-    def _after_prior(self, z: Tensor) -> Tensor:
-        """Return as many samples of the prior as `z` has rows, and then `z`."""
-        return torch.cat([self.prior(z.shape[0]).to(z.dtype), z])
+        return [self._losses]
 
     @phase
-    def _reconstruct(self, batch: GroupBatch) -> Losses:
-        logits = self.decoder(self._latent(batch, pooled=True))
-        return {"reconstruction": ops.reconstruction_loss(logits, batch.images, self.likelihood)}
-
-    @phase
-    def _discriminate(self, batch: GroupBatch) -> Losses:
-        with torch.no_grad():
-            z = self._latent(batch, self.regularize == "after", drop=False)
-        logits = self.discriminators[0](self._after_prior(z))
-        return {"discriminator": ops.discriminator_loss(*logits.chunk(2))}
-
-    @phase
-    def _generate(self, batch: GroupBatch) -> Losses:
-        z = self._latent(batch, self.regularize == "after")
-        return {"generator": ops.generator_loss(self.discriminators[0](z, drop=False, frozen=True))}
-
-    @phase
-    def _separate(self, batch: GroupBatch) -> Losses:
-        assert self.separator is not None
-        images = self.encoder.laid_out(batch.images)
-        mu, logvar = self._posterior(images)
+    def _losses(self, batch: GroupBatch) -> Losses:
+        groups, count = batch.groups, batch.num_groups
+        mu, logvar, noise = self._posterior(batch)
         prior_mu, prior_logvar = self.prior.moments.to(mu.dtype).unbind()
-        # An image is decoded with the group code of its fellows alone. Whatever that code says
-        # about single images is then only noise to the decoder. The KL is to the Gaussian that has
-        # the prior's mean and variance.
-        drawn = ops.sample_fellows(
-            *(mu, logvar, batch.groups, self.dims[1], batch.num_groups, self._noise(mu)),
-            prior_mu=prior_mu,
-            prior_logvar=prior_logvar,
+        drawn = self.kl(
+            mu, logvar, groups, count, noise, prior_mu=prior_mu, prior_logvar=prior_logvar
         )
         judged = drawn.z
         if self.regularize == "before":
-            own = ops.reparameterize(mu, logvar, self._noise(mu))[0]
+            own = ops.reparameterize(mu, logvar, noise)[0]
             judged = torch.cat([judged[:, : self.dims[0]], own[:, self.dims[0] :]], dim=1)
-        codes = self._after_prior(judged).split_with_sizes(self.dims, dim=1)
-        judges = zip(self.discriminators, codes, strict=True)
-        verdicts = [judge(code, contested=True) for judge, code in judges]
-        discriminator, generator = ops.adversarial_losses(verdicts)
+        discriminator, generator = self.adversary(judged, self.prior(judged.shape[0]))
 
-        mu, groups, *decoded = self.whole_batch(mu, batch.groups, drawn.mu, drawn.logvar)
         if self.training:
+            groups, count, mu, *used = losses.whole_groups(
+                groups, count, mu, drawn.mu, drawn.logvar
+            )
             if self.stochastic:
-                self.active.observe(*decoded)
-            self._unfinish()
+                self._mask.observe(*used)
+        instance, group = mu.split_with_sizes(self.dims, dim=1)
+        # Standardised, so that the encoder cannot hide a leak by making it small.
+        instance = ops.standardize(instance, 0.03)
+        kinship, of_instance = self.kinship(instance, groups, count)
+        spread, of_group = self.spread(group, groups, count)
+        critique = self.critic(instance, torch.cat([of_instance.mean, of_group.mean], 1), groups)
         return {
             "discriminator": discriminator,
             "generator": generator,
             "instance_kl": drawn.instance_kl,
             "group_kl": drawn.group_kl,
-            **self.separator(mu, groups, batch.num_groups),
+            "contrast": self.contrast(group, groups, of_group.mean),
+            "spread": spread,
+            "kinship": kinship,
+            "leak": critique.leak,
+            "pressure": self.pressure(critique, of_group.within),
+            "pair_critic": critique.critic,
             # Last, so that the decoder's backward pass finds its activations in the cache.
-            "reconstruction": ops.reconstruction_loss(
-                self.decoder(drawn.z), images, self.likelihood
-            ),
+            "reconstruction": self.reconstruction(self.decoder(drawn.z), batch.images),
         }
 
+    def begin(self, source: Source) -> None:
+        super().begin(source)
+        assert isinstance(source, GroupSource)
+        if min(source.groups_per_batch, source.members) < 2:
+            raise ValueError(
+                "separating the codes needs at least 2 groups of 2 members in a batch, "
+                f"got {source.groups_per_batch} of {source.members}; use a larger batch size"
+            )
+        wanted, why = self._flow_wanted(source)
+        self.pressure.yields = wanted is not False
+        self.choices["flow"] = {None: "auto", True: "on", False: "off"}[wanted], why
 
-def _ramp(progress: float, start: float = 0.0) -> float:
-    return min(1.0, max(0.0, progress - start) / 0.2)
+    @boundary
+    @torch.no_grad()
+    def finish(
+        self, source: Source, steps: int, progress: bool = False, dtype: torch.dtype = torch.float32
+    ) -> None:
+        """Fit the maps of the codes."""
+        flow, why = self._flow_wanted(source)
+        if flow is None:
+            flow = bool(self.pressure.nats() > STUBBORN)
+            why = (
+                f"the critic finds {self.pressure.information:.2f} nats, and "
+                f"{self.pressure.within:.0%} of the group code's variance is within groups"
+            )
+        wanted = {
+            "mask": self.arguments["mask"],
+            "narrowing": self.arguments["narrow"],
+            "flow": flow,
+        }
+        clarity = self._mask.signal / self._mask.noise if self.stochastic else None
+        job = maps.Fitting(partial(self._fellows_codes, source), steps, clarity, dtype, progress)
+        said = self.maps.fit(job, [name for name in wanted if wanted[name]]) | {"flow": why}
+        for name, on in wanted.items():
+            self.choices[name] = "on" if on else "off", said.get(name, "as asked")
+
+    @property
+    def _mask(self) -> maps.Mask:
+        return self.maps["mask"]  # type: ignore[return-value]
+
+    def _flow_wanted(self, source: Source) -> tuple[bool | None, str]:
+        """Where the group decides what instances there can be, as a digit decides its strokes,
+        pressure only distorts the code, and a flow does better. It needs one image to tell its
+        group code well, or it would stir that code's errors into the instance code.
+        """
+        if self.arguments["fit_flow"] is not None:
+            return self.arguments["fit_flow"], "as asked"
+        if "flow" not in self.maps:
+            return False, "it needs its network, and the prior N(0, I)"
+        if len(source) < _FLOW_IMAGES:
+            return False, f"under {_FLOW_IMAGES:,} images"
+        return None, (
+            f"fitted if the critic ends with over {STUBBORN} nats, and under {TIGHT:.0%} of the "
+            "group code's variance is within groups"
+        )
+
+    def _fellows_codes(self, source: Source, most: int) -> tuple[Tensor, Tensor]:
+        feed = Feed(source, self.device)
+        assert isinstance(feed.batch, GroupBatch)
+        fellow = fellows(feed.batch.groups.cpu()).to(self.device)
+        steps = range(min(4 * len(source), most) // source.batch_size + 1)
+        heads = (self.head(self.ready(feed.load(step)), drop=False) for step in steps)
+        own = torch.stack([self.maps(head[:, : sum(self.dims)]) for head in heads])
+        return own.flatten(0, 1), own[:, fellow].flatten(0, 1)

@@ -8,8 +8,7 @@ from torch import Tensor
 
 from groupdis.data import Source
 from groupdis.data.groups import GroupSource
-from groupdis.models.base import Model, as_codes, as_network
-from groupdis.nn import Decoder, Encoder, Network
+from groupdis.models.base import Model, as_codes
 
 
 class Codes(NamedTuple):
@@ -18,30 +17,21 @@ class Codes(NamedTuple):
 
 
 class GroupModel(Model):
-    """The encoder gives `outputs` values per dimension of [instance, group], the means first."""
+    """Its latent is [instance, group]. The other arguments are those of `Model`."""
 
     def __init__(
         self,
         image_shape: Sequence[int],
         instance_dims: int,
         group_dims: int,
-        network: Network | dict,
-        likelihood: str,
+        arguments: dict[str, Any] | None = None,
         outputs: int = 2,
-        **arguments: Any,
+        **parts: Any,
     ) -> None:
-        if min(instance_dims, group_dims) < 1:
-            raise ValueError(f"each code needs a dimension, got {instance_dims} and {group_dims}")
         sizes = {"instance_dims": instance_dims, "group_dims": group_dims}
-        super().__init__(image_shape, likelihood, **sizes, network=network, **arguments)
-        self.dims = instance_dims, group_dims
-        self.code_dims = dict(zip(Codes._fields, self.dims, strict=True))
-        self.encoder = Encoder(self.image_shape, outputs * sum(self.dims), as_network(network))
-        self.decoder = Decoder(sum(self.dims), self.image_shape, as_network(network))
-
-    def encode(self, images: Tensor) -> Codes:
-        """Return the posterior means of images (N, C, H, W), uint8 or in [0, 1], each alone."""
-        return Codes(*map(Tensor.contiguous, self._encoded(images).split_with_sizes(self.dims, 1)))
+        code_dims = {"instance": instance_dims, "group": group_dims}
+        super().__init__(image_shape, code_dims, sizes | (arguments or {}), outputs, **parts)
+        self.dims = self.code_dims["instance"], self.code_dims["group"]
 
     def encode_group(self, images: Tensor) -> Tensor:
         """Return one group code (1, group_dims) from several members of a group."""
@@ -60,15 +50,15 @@ class GroupModel(Model):
             instance, group = instance.expand(count, -1), group.expand(count, -1)
         return self._decoded(torch.cat([instance, group], dim=1))
 
-    def sample_prior(self, count: int) -> Codes:
-        return Codes(*(torch.randn(count, size, device=self.device) for size in self.dims))
-
     def begin(self, source: Source) -> None:
         super().begin(source)
         if not isinstance(source, GroupSource):
             raise TypeError(
                 f"{type(self).__name__} needs grouped images, got {type(source).__name__}"
             )
+
+    def _split(self, latent: Tensor) -> Codes:
+        return Codes(*map(Tensor.contiguous, latent.split_with_sizes(self.dims, 1)))
 
     def _pooled(self, images: Tensor) -> Tensor:
         return self.encode(images).group.mean(0, keepdim=True)

@@ -2,6 +2,7 @@
 
 from groupdis.nn.layers import Dense, DoublingConv, HalvingConv
 from groupdis.nn.networks import MLP, Decoder, Encoder, Network
+from groupdis.nn.pretrained import Pretrained
 from groupdis.nn.priors import GaussianMixturePrior, GaussianPrior, SampledPrior
 from groupdis.nn.wrappers import (
     DiscriminatorLoss,
@@ -27,6 +28,7 @@ __all__ = [
     "HalvingConv",
     "Network",
     "PoolGaussians",
+    "Pretrained",
     "ReconstructionLoss",
     "Reparameterize",
     "SamplePool",

@@ -1,9 +1,9 @@
 """Encoders and decoders for images of any size, and the MLP that they and discriminators share."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
-from math import prod
+from math import inf, prod
 from operator import index
 from typing import Any
 
@@ -14,7 +14,7 @@ from groupdis import ops, reference
 from groupdis._boundary import plain
 from groupdis.nn.layers import Dense, DoublingConv, HalvingConv, matched, may_fuse
 
-Shape = tuple[int, int, int]  # channels, height, width
+Shape = tuple[int, ...]  # channels, height and width, or the length of a vector
 
 
 @dataclass(frozen=True)
@@ -32,8 +32,19 @@ class Network:
             sizes = name in ("channels", "hidden")
             object.__setattr__(self, name, tuple(map(index, value)) if sizes else plain(value))
 
+    def scaled(self, width: float) -> "Network":
+        """Return the network with `width` times as many channels and hidden units."""
+        if not 0 < width < inf:
+            raise ValueError(f"width must be a positive number, got {width}")
+        sizes = ([max(1, round(n * width)) for n in part] for part in (self.channels, self.hidden))
+        return replace(self, channels=next(sizes), hidden=next(sizes))
+
     def shapes(self, image: Shape) -> list[Shape]:
         """Return the image's shape and that after each convolution."""
+        if len(image) == 1:
+            if self.channels:
+                raise ValueError("vectors need a network without convolutions")
+            return [image]
         _, height, width = image
         if min(height, width) >> len(self.channels) == 0:
             raise ValueError(
@@ -128,7 +139,7 @@ class Decoder(nn.Module):
     def __init__(self, inputs: int, image: Shape, network: Network) -> None:
         super().__init__()
         shapes = network.shapes(image)[::-1]
-        self.first_shape = shapes[0]
+        self.first_shape: Any = shapes[0]
         mirrored = Network(
             (), network.hidden[::-1], network.activation, network.dropout, network.he_init
         )

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from groupdis import ops
+from groupdis.nn.own import Own
 
 
 class Optimizer:
@@ -21,28 +22,42 @@ class Optimizer:
     ) -> None:
         self.betas, self.weight_decay = betas, weight_decay
         self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        self.masters = {name: parameter.data for name, parameter in self.parameters.items()}
-        self.means = {name: torch.zeros_like(master) for name, master in self.masters.items()}
-        self.squares = {name: torch.zeros_like(master) for name, master in self.masters.items()}
-        self.parts: dict[str, list[str]] = {}
-        for name in self.parameters:
-            self.parts.setdefault(name.split(".")[0], []).append(name)
+        if not self.parameters:
+            raise ValueError("all of the model is frozen, so there is nothing to train")
+        self.every = dict(model.named_parameters())
+        self.masters = {name: parameter.data for name, parameter in self.every.items()}
+        self.means = {name: torch.zeros_like(p) for name, p in self.parameters.items()}
+        self.squares = {name: torch.zeros_like(p) for name, p in self.parameters.items()}
+        # A user's module keeps its float32 weights, and may ask for a `pace` below our rate.
+        self.owns = [module for module in model.modules() if isinstance(module, Own)]
+        self.foreign = {
+            p: getattr(o.module, "pace", 1) for o in self.owns for p in o.module.parameters()
+        }
+        self.parts: dict[tuple[str, float | None], list[str]] = {}
+        for name, parameter in self.parameters.items():
+            self.parts.setdefault((name.split(".")[0], self.foreign.get(parameter)), []).append(
+                name
+            )
         device = next(iter(self.masters.values())).device
-        self.counts = {part: torch.zeros((), device=device) for part in self.parts}
+        self.counts = {child: torch.zeros((), device=device) for child, _ in self.parts}
         self.rate = torch.zeros((), device=device)
 
     @contextmanager
     def working_copies(self, dtype: torch.dtype) -> Iterator[None]:
         """Inside the block, the layers' weights are of `dtype`, and `step` keeps them current."""
         try:
-            for name, parameter in self.parameters.items():
-                parameter.grad = None
-                parameter.data = self.masters[name].to(dtype)
+            self._lower(dtype)
             yield
         finally:
-            for name, parameter in self.parameters.items():
-                parameter.grad = None
-                parameter.data = self.masters[name]
+            self._lower(None)
+
+    def _lower(self, dtype: torch.dtype | None) -> None:
+        for name, parameter in self.every.items():
+            parameter.grad = None
+            if parameter not in self.foreign:
+                parameter.data = self.masters[name].to(dtype or self.masters[name].dtype)
+        for own in self.owns:
+            own.precision = dtype or torch.float32
 
     def step(
         self,
@@ -53,7 +68,9 @@ class Optimizer:
         """Descend the sum of `losses`, each times its factor. `share` may change the gradients."""
         trained = {name: p for name, p in self.parameters.items() if p.requires_grad}
         pairs = zip(losses, factors or [None] * len(losses), strict=True)
-        roots, upstream = zip(*[pair for pair in pairs if pair[0].requires_grad], strict=True)
+        if not (live := [pair for pair in pairs if pair[0].requires_grad]):
+            return  # all that this phase trains is frozen
+        roots, upstream = zip(*live, strict=True)
         found = torch.autograd.grad(roots, list(trained.values()), upstream, allow_unused=True)
         grads = {name: grad for name, grad in zip(trained, found, strict=True) if grad is not None}
         if share:
@@ -62,8 +79,8 @@ class Optimizer:
         parts = {part: [n for n in names if n in grads] for part, names in self.parts.items()}
         parts = {part: names for part, names in parts.items() if names}
         with torch.no_grad():
-            torch._foreach_add_([self.counts[part] for part in parts], 1)
-            for part, names in parts.items():
+            torch._foreach_add_([*{child: self.counts[child] for child, _ in parts}.values()], 1)
+            for (child, pace), names in parts.items():
                 weights: list[Tensor] = [trained[name] for name in names]
                 ops.adam_(
                     weights,
@@ -71,8 +88,8 @@ class Optimizer:
                     [self.masters[name] for name in names] if weights[0].itemsize == 2 else [],
                     [self.means[name] for name in names],
                     [self.squares[name] for name in names],
-                    self.rate,
-                    self.counts[part],
+                    self.rate if pace in (None, 1) else self.rate * pace,
+                    self.counts[child],
                     self.betas,
                     weight_decay=self.weight_decay,
                 )
@@ -90,14 +107,16 @@ def descend(
     rate: float,
     weight_decay: float = 0.0,
     every: int = 1,
+    dtype: torch.dtype | None = None,
 ) -> Iterator[int]:
     """Fit a small helper model, with a rate that rises briefly and then falls to zero.
 
-    It yields the steps made so far at intervals of `every`, and the caller may stop early.
+    It yields the steps made so far at intervals of `every`, and the caller may stop early. Unless
+    `dtype` says otherwise, it works in bfloat16 where that is fast.
     """
     optimizer = Optimizer(model, weight_decay=weight_decay)
     fast = ops.fast_at_bfloat16(optimizer.rate.device)
-    with optimizer.working_copies(torch.bfloat16 if fast else torch.float32):
+    with optimizer.working_copies(dtype or (torch.bfloat16 if fast else torch.float32)):
         for step in range(steps):
             optimizer.rate.fill_(rate * min(1, (step + 1) / 50, (1 - step / steps) / 0.7))
             with torch.enable_grad():

@@ -90,7 +90,10 @@ _KINDS: dict[str, type] = {
 }
 
 
-def as_prior(prior: Prior | Distribution | dict | None, dims: int) -> Prior:
+GivenPrior = Prior | Distribution | dict | None
+
+
+def as_prior(prior: GivenPrior, dims: int) -> Prior:
     """Accept a prior, a torch distribution, the result of `Prior.describe`, or None for N(0, I)."""
     if prior is None:
         return GaussianPrior(dims)

@@ -57,6 +57,11 @@ class PoolGaussians(nn.Module):
 
 
 class ReconstructionLoss(nn.Module):
+    """-log p(target | logits), summed over an image's values and averaged over the images.
+
+    For "bernoulli" that is the binary cross-entropy, and for "gaussian" half the squared error.
+    """
+
     def __init__(self, likelihood: str = "bernoulli") -> None:
         super().__init__()
         self.likelihood = likelihood

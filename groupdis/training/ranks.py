@@ -54,32 +54,3 @@ class Ranks:
         flat = torch.cat(as_stored).float()
         dist.all_reduce(flat)
         torch._foreach_copy_(as_stored, flat.div_(self.count).split([len(t) for t in as_stored]))
-
-    def whole_batch(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        """Return every rank's rows of each tensor. Integers must be below 2^24.
-
-        All ranks must compute the same loss from them, which spares the backward pass a message.
-        """
-        if self.count == 1:
-            return tensors
-        columns = [tensor.reshape(len(tensor), -1).float() for tensor in tensors]
-        rows = _Gather.apply(torch.cat(columns, dim=1), self)
-        parts = rows.split([part.shape[1] for part in columns], dim=1)
-        return tuple(
-            part.reshape(-1, *like.shape[1:]).to(like.dtype)
-            for part, like in zip(parts, tensors, strict=True)
-        )
-
-
-class _Gather(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, ranks: Ranks) -> Tensor:
-        ctx.ranks = ranks
-        whole = rows.new_empty(ranks.count * len(rows), rows.shape[1])
-        dist.all_gather(list(whole.chunk(ranks.count)), rows)
-        return whole
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        # Only this rank passes on these rows' gradient, and the ranks' gradients are then averaged.
-        return ctx.ranks.count * grad.chunk(ctx.ranks.count)[ctx.ranks.rank], None

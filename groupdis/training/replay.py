@@ -16,6 +16,7 @@ from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
 from groupdis.nn.layers import is_hooked
+from groupdis.nn.own import is_frozen
 from groupdis.ops._backend import use_kernel
 
 Place = tuple[Any, Any]  # a list or dict of arguments, and a key of it
@@ -102,6 +103,7 @@ class Replayed:
     A step runs as it is if it could run Python that is not ours, in a hook or a module of the
     user's. It is recorded anew when a module's attribute has been set or a hook added, or `watched`
     gives other objects. `lasting` gives the tensors, beside the model's, that outlive a step.
+    `idle` is a part of the model that a step does not call while it is frozen.
     """
 
     def __init__(
@@ -110,8 +112,10 @@ class Replayed:
         model: nn.Module,
         lasting: Callable[[], Iterable[Tensor]],
         watched: Callable[[], list],
+        idle: nn.Module | None = None,
     ) -> None:
         self.step, self.model, self.lasting, self.watched = step, model, lasting, watched
+        self.idle = idle
         self.calls: list[_Call] | None = None
         self._changed: list[Tensor] = []
         self._tables: list[dict] = []  # of attributes, parameters, buffers and submodules
@@ -138,8 +142,11 @@ class Replayed:
     def _record(self) -> None:
         modules, self._parameters = list(self.model.modules()), list(self.model.parameters())
         self.calls, self._seen = None, None
+        if self.idle is not None and is_frozen(self.idle):
+            resting = set(self.idle.modules())
+            modules = [module for module in modules if module not in resting]
         hooked = any(parameter._backward_hooks for parameter in self._parameters)
-        plain = all(map(_is_plainly_ours, modules)) and not hooked and use_kernel(_ON_CPU)
+        plain = all(map(is_plainly_ours, modules)) and not hooked and use_kernel(_ON_CPU)
         if not plain or torch.is_anomaly_enabled():
             return self.step()
         own = [*self._parameters, *self.model.buffers()]
@@ -170,9 +177,8 @@ _ON_CPU = torch.empty(0, device="cpu")
 _HOUSEKEEPING = vars(nn.Module()).keys() - {"training"}
 
 
-def _is_plainly_ours(module: nn.Module) -> bool:
+def is_plainly_ours(module: nn.Module) -> bool:
     kind = type(module)
     ours = kind is nn.ModuleList or kind.__module__.startswith("groupdis.")
-    # The trainer sets `whole_batch`. Any other function on the module replaces a method.
-    patched = any(callable(value) for name, value in vars(module).items() if name != "whole_batch")
+    patched = any(map(callable, vars(module).values()))  # a function that replaces a method
     return ours and not patched and not is_hooked(module)

@@ -1,22 +1,25 @@
 """The run folder: JSON and safetensors only, so opening one executes nothing from it."""
 
 import json
+import re
 import warnings
 import zlib
-from dataclasses import asdict
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from groupdis import _files
 from groupdis._boundary import boundary
 from groupdis._files import CONFIG, REPORT, PathLike, as_path
 from groupdis.data import Preparation
 from groupdis.data.columns import Columns
-from groupdis.models import MODELS, Model
+from groupdis.methods import METHODS, method_of
+from groupdis.models import Model
+from groupdis.training import migration
 from groupdis.training.results import report_files
 from groupdis.training.settings import FREE_ON_RESUME, resolve_device
 
@@ -33,7 +36,11 @@ def _checksum(tensors: dict[str, Tensor]) -> str:
 
 def write_tensors(path: Path, tensors: dict[str, Tensor], **notes: str) -> None:
     plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-    content = safetensors.torch.save(plain, {"crc32": _checksum(plain)} | notes)
+    # Tied weights share their memory, which the format does not allow.
+    users = Counter(tensor.untyped_storage().data_ptr() for tensor in plain.values())
+    plain |= {n: t.clone() for n, t in plain.items() if users[t.untyped_storage().data_ptr()] > 1}
+    notes |= {"crc32": _checksum(plain), "format": str(FORMAT)}
+    content = safetensors.torch.save(plain, notes)
     # In a run's own folder, even a file that was damaged beyond recognition is the run's.
     _files.write_files({path: content}, overwrite=_files.is_ours(path.with_name(CONFIG)))
 
@@ -44,12 +51,13 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
     try:
         with safetensors.safe_open(path, "pt") as file:
             tensors = {name: file.get_tensor(name).clone() for name in list(file.keys())}
-            expected = (file.metadata() or {}).get("crc32")
+            notes = file.metadata() or {}
     except safetensors.SafetensorError as error:
         raise ValueError(f"{path} is damaged: {error}") from error
-    if expected not in (None, _checksum(tensors)):
+    if notes.get("crc32") not in (None, _checksum(tensors)):
         raise ValueError(f"{path} is damaged: its checksum is wrong")
-    return tensors
+    # A resumed run has its new config before it has new weights, so each file tells its own format.
+    return tensors if "format" in notes else migration.tensors_of_format_1(tensors)
 
 
 def read_seen(run: Path) -> Tensor:
@@ -72,22 +80,31 @@ def read_config(run: Path) -> dict:
         )
     if not {"model", "arguments", "batch_size", "data", "settings"} <= config.keys():
         raise ValueError(f"{path} is damaged: it holds only {list(config)}")
-    return _migrated(config)
+    return migration.config_of_format_1(config, run / WEIGHTS) if config["format"] == 1 else config
 
 
-def _migrated(config: dict) -> dict:
-    if config["format"] == 1:
-        preparation = Preparation.of_format_1(config["arguments"]["image_shape"])
-        config |= {"preparation": asdict(preparation), "columns": {}}
-    return config
-
-
-def how_read(run: Path, config: dict) -> tuple[Preparation, Columns]:
-    """Return how the run's training data was read."""
+def how_read(run: Path, config: dict) -> tuple[Preparation | None, Columns]:
+    """Return how the run's training data was read. Vectors have no preparation."""
     try:
-        return Preparation(**config["preparation"]), Columns(**config["columns"])
+        fields = config["preparation"]
+        return Preparation(**fields) if fields else None, Columns(**config["columns"])
     except (KeyError, TypeError, ValueError) as error:
         raise ValueError(f"{run / CONFIG} is damaged: {error!r}") from error
+
+
+def remembered(run: Path) -> dict[str, Any]:
+    """Return the options that a run was started with, for resuming it."""
+    config = read_config(run)
+    options = config.get("notes", {}).get("options", {})
+    return options | {name: config["settings"][name] for name in ("steps", "seed")}
+
+
+def read_choices(config: dict) -> dict[str, tuple[str, str]]:
+    return {name: (value, why) for name, (value, why) in config.get("choices", {}).items()}
+
+
+def write_choices(run: Path, choices: dict[str, tuple[str, str]]) -> None:
+    _files.write_files({run / CONFIG: _files.as_json(read_config(run) | {"choices": choices})})
 
 
 def has_checkpoint(run: Path) -> bool:
@@ -127,6 +144,8 @@ def begin(run: Path, config: dict, resume: bool) -> tuple[dict, dict[str, Tensor
             ]
             raise ValueError(f"cannot resume {run}: {'; '.join(reasons)}")
         config["preparation"] = saved["preparation"]
+        if saved["settings"]["steps"] == config["settings"]["steps"]:  # it may have finished
+            config["choices"] = config["choices"] | saved["choices"]
         if has_checkpoint(run):
             state = read_tensors(run / STATE)
             if (done := int(state["steps_done"])) > (steps := config["settings"]["steps"]):
@@ -143,22 +162,52 @@ def _fixed(config: dict) -> dict:
     return {"data": config["data"]} | named | config["arguments"] | settings
 
 
-@boundary
-def load(run: PathLike, device: torch.device | str = "cpu") -> Any:
-    """Open the model that a trainer saved in the folder `run`, in eval mode."""
-    run = as_path(run)
+def rebuilt(run: Path, encoder: nn.Module | None = None, decoder: nn.Module | None = None) -> Model:
+    """Return the run's model without its weights."""
     config = read_config(run)
-    weights = read_tensors(run / WEIGHTS)
+    arguments = dict(config["arguments"])
+    for role, module in [("encoder", encoder), ("decoder", decoder)]:
+        if module is not None:
+            if not arguments.get(role):
+                raise ValueError(f"{run} was trained with the built-in {role}, and takes no other")
+            arguments[role] = module
     try:
         with torch.random.fork_rng([]):  # the initial weights are thrown away
-            model: Model = MODELS[config["model"]](**config["arguments"])
-        model.load_state_dict(weights)
-    except (KeyError, TypeError, RuntimeError) as error:
-        raise ValueError(
-            f"{run} is damaged: its {CONFIG} and {WEIGHTS} disagree: {error!r}"
-        ) from error
+            model: Model = METHODS[method_of(config["model"])].model_class(**arguments)
+    except (KeyError, TypeError) as error:
+        raise ValueError(f"{run / CONFIG} is damaged: {error!r}") from error
+    except ValueError as error:
+        raise ValueError(f"cannot open {run}: {error}") from None
     model.preparation, model.columns = how_read(run, config)
+    model.choices = read_choices(config)
+    return model
+
+
+@boundary
+def load(
+    run: PathLike,
+    device: torch.device | str = "cpu",
+    *,
+    encoder: nn.Module | None = None,
+    decoder: nn.Module | None = None,
+) -> Any:
+    """Open the model that a trainer saved in the folder `run`, in eval mode.
+
+    A run holds weights, never code. If it had networks of your own, give modules of the same build,
+    and the weights are loaded into them.
+    """
+    run = as_path(run)
+    model, weights = rebuilt(run, encoder, decoder), read_tensors(run / WEIGHTS)
+    shapes = [{name: x.shape for name, x in side.items()} for side in (model.state_dict(), weights)]
+    for name, _ in sorted(shapes[0].items() ^ shapes[1].items()):
+        if (found := re.fullmatch(r"(encoder|decoder)\.module\.(.*)", name)) and (
+            encoder,
+            decoder,
+        ) != (None, None):
+            raise ValueError(f"this {found[1]} differs from that of {run}, in {found[2]}")
+        raise ValueError(f"{run} is damaged: its {CONFIG} and {WEIGHTS} disagree on {name}")
+    model.to(resolve_device(device), torch.float32).load_state_dict(weights)
     with safetensors.safe_open(run / WEIGHTS, "pt") as file:
         if stopped := (file.metadata() or {}).get("unfinished"):
             warnings.warn(f"{run} is unfinished, at {stopped}; resume it first", stacklevel=2)
-    return model.to(resolve_device(device)).eval()
+    return model.eval()

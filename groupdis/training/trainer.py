@@ -1,14 +1,15 @@
 """The training loop of every model."""
 
+import copy
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from groupdis import ops
 from groupdis._boundary import boundary, usual_state
@@ -20,12 +21,13 @@ from groupdis.data.feed import reseed
 from groupdis.data.imageset import checksums
 from groupdis.models import Model
 from groupdis.nn.optimizer import Optimizer
+from groupdis.nn.own import OwnEncoder
 from groupdis.training import results, room, runs
 from groupdis.training.graph import Graphed
 from groupdis.training.interrupts import deferred_signals
 from groupdis.training.memory import freed_memory_kept
 from groupdis.training.ranks import Ranks
-from groupdis.training.replay import Replayed
+from groupdis.training.replay import Replayed, is_plainly_ours
 from groupdis.training.settings import Settings, resolve_device
 
 LOG_EVERY = 50
@@ -58,10 +60,24 @@ class Trainer(Generic[AnyModel]):
     @exhaustion_explained(room.ADVICE)
     def __init__(self, model: AnyModel, source: Source, settings: Settings) -> None:
         model.begin(source)
-        self.source, self.settings = source, settings
+        self.source, self.settings = copy.copy(source), settings
+        encoder, source = model.encoder, self.source
+        self._idle: nn.Module | None = None
+        source.features = None
+        # A frozen encoder that always sees the same images need see each only once.
+        changing = source.changes_images or model.changes_images
+        if isinstance(encoder, OwnEncoder) and encoder.frozen and not changing:
+            self._idle = encoder.module
+            source.features = torch.empty(len(source.images), encoder.width)
+        self._features_due = self._idle is not None
         self.device = resolve_device(settings.device)
         self.dtype = settings.resolve_dtype(self.device)
         self.model = model.to(self.device, torch.float32)
+        asked = settings.precision != "auto"
+        model.choices["precision"] = (
+            "bf16" if self.dtype is torch.bfloat16 else "fp32",
+            "as asked" if asked else "it is bf16 where the device has instructions for it",
+        )
         self.optimizer = Optimizer(model, settings.betas, settings.weight_decay)
         self.ranks = ranks = Ranks()
         shared, share = source.shared_by(ranks.count), (ranks.rank, ranks.count)
@@ -69,6 +85,7 @@ class Trainer(Generic[AnyModel]):
             shared, self.device, self.dtype, settings.seed, settings.overlap, share=share
         )
         self.steps_done = 0
+        self.seen_before = torch.empty(0, dtype=torch.long)  # images that the weights already know
         self.notes: dict[str, Any] = {}  # saved with the run's config, for whoever started it
         # One row per LOG_EVERY steps: the step, then each loss's mean since the row before.
         self.history: list[list[float]] = []
@@ -76,7 +93,7 @@ class Trainer(Generic[AnyModel]):
         self._finished = False
 
     @contextmanager
-    def running(self) -> Iterator[Callable[[], None]]:
+    def running(self, progress: bool = False) -> Iterator[Callable[[], None]]:
         """Give a function that makes one whole step, for a loop of one's own.
 
         In bf16 the model's weights are 16-bit copies until the block ends.
@@ -86,8 +103,9 @@ class Trainer(Generic[AnyModel]):
             stack.enter_context(torch.enable_grad())
             self.ranks.copy_leader(self._live_state().values())
             stack.enter_context(self.optimizer.working_copies(self.dtype))
-            self.model.whole_batch = self.ranks.whole_batch  # type: ignore[method-assign]
-            stack.callback(delattr, self.model, "whole_batch")
+            if self._features_due:
+                self._find_features(progress)
+            self.model.maps.discard()  # they belong to the weights that they were fitted for
             self.model.train()
             stack.callback(self.model.eval)
             update = self._repeatable_update()
@@ -132,12 +150,17 @@ class Trainer(Generic[AnyModel]):
                 self._open(run, resume)
             leads = self.ranks.leads
             self._train(run if leads else None, progress and leads, on_log)
-        return self.model
+        return self.model.eval()
 
     def _train(self, run: Path | None, progress: bool, on_log: OnLog | None) -> None:
+        if self._finished:
+            return
         total, saved_at, stop = self.settings.steps, time.monotonic(), False
-        bar = progress_bar(progress, "training", total, "step", initial=self.steps_done)
-        with deferred_signals() as signals, bar, self.running() as step:
+        with (
+            self.running(progress) as step,
+            deferred_signals() as signals,
+            progress_bar(progress, "training", total, "step", initial=self.steps_done) as bar,
+        ):
             while self.steps_done < total and not stop:
                 step()
                 bar.update()
@@ -151,19 +174,29 @@ class Trainer(Generic[AnyModel]):
                         saved_at = time.monotonic()
                 # Several ranks must stop at the same step, and agree on it only when they log.
                 stop = stop or (bool(signals) and self.ranks.count == 1)
-            if run and not self._finished:
+            if run:
                 self._save(run)
             if stop and not signals:
                 raise KeyboardInterrupt("another rank was told to stop")
-        if self.steps_done == total and not self._finished:
+        if self.steps_done == total:
             with self._environment():
                 if self.ranks.leads:
                     reseed(self.device, self.settings.seed, 3)
-                    self.model.finish(self.source, total, progress)
-                self.ranks.copy_leader(self._weights().values())
+                    self.model.finish(self.source, total, progress, self.dtype)
+                self._share_weights()
             self._finished = True
             if run:
+                runs.write_choices(run, self.model.choices)
                 self._save(run)
+
+    def _find_features(self, progress: bool) -> None:
+        stored, features = self.source.images, self.source.features
+        assert features is not None
+        with progress_bar(progress, "finding features", len(self.source), "image", delay=1) as bar:
+            for rows in self.source.stored_rows.split(OwnEncoder.most_rows):
+                features[rows] = self.model.features(stored[rows]).cpu()
+                bar.update(len(rows))
+        self._features_due = False
 
     def describe(self) -> str:
         native = ops.has_kernels(self.device) and self.settings.backend == "native"
@@ -184,7 +217,8 @@ class Trainer(Generic[AnyModel]):
         if not self.settings.graph or self.ranks.count > 1:
             return self._update
         if self.device.type == "cuda":
-            return Graphed(self._update, self.device)
+            ours = all(map(is_plainly_ours, self.model.modules()))
+            return Graphed(self._update, self.device, inspect=not ours)
         if self.device.type != "cpu":
             return self._update
 
@@ -197,6 +231,7 @@ class Trainer(Generic[AnyModel]):
             self.model,
             lasting,
             lambda: [self.feed.batch, *vars(self.optimizer).values()],
+            self._idle,
         )
 
     def _update(self) -> None:
@@ -220,7 +255,7 @@ class Trainer(Generic[AnyModel]):
         self.history.append([self.steps_done, *means.values()])
         return means, bool(stopping)
 
-    def _require_finite(self, tensors: dict[str, Tensor], kind: str) -> None:
+    def _require_finite(self, tensors: Mapping[str, Tensor], kind: str) -> None:
         for name, tensor in tensors.items():
             if not tensor.isfinite().all():
                 raise FloatingPointError(
@@ -244,6 +279,11 @@ class Trainer(Generic[AnyModel]):
                 stack.enter_context(freed_memory_kept())
             yield
 
+    def _share_weights(self) -> None:
+        if self.ranks.count > 1:
+            self.ranks.copy_leader((weights := self._weights()).values())
+            self.model.load_state_dict(weights)
+
     def _weights(self) -> dict[str, Tensor]:
         return self.model.state_dict() | self.optimizer.masters
 
@@ -252,7 +292,7 @@ class Trainer(Generic[AnyModel]):
         return weights | self.optimizer.state() | {"loss_sums": self._loss_sums}
 
     def _save(self, run: Path) -> None:
-        self._require_finite(self._weights(), "weight")
+        self._require_finite(self.optimizer.parameters, "weight")
         state = self._live_state()
         state["steps_done"] = torch.tensor(self.steps_done)
         state["history"] = torch.tensor(self.history, dtype=torch.float64)
@@ -273,24 +313,36 @@ class Trainer(Generic[AnyModel]):
             config = {
                 "model": type(self.model).__name__,
                 "arguments": self.model.arguments,
-                "preparation": asdict(self.model.preparation),
+                "preparation": self.model.preparation and asdict(self.model.preparation),
                 "columns": asdict(self.model.columns),
                 "batch_size": self.source.batch_size,
                 "data": self.source.fingerprint(),
                 "settings": asdict(self.settings),
+                "choices": self.model.choices,
                 "notes": self.notes,
             }
             config, state = runs.begin(run, config, resume)
             self.model.preparation = runs.how_read(run, config)[0]
             if state is None:
                 seen = checksums(self.source.images, self.source.stored_rows)
-                runs.write_tensors(run / runs.SEEN, {"checksums": seen})
+                runs.write_tensors(
+                    run / runs.SEEN, {"checksums": torch.cat([seen, self.seen_before])}
+                )
                 return None
-            for name, tensor in self._live_state().items():
+            live = self._live_state()
+            if odd := [n for n, t in live.items() if n not in state or state[n].shape != t.shape]:
+                raise ValueError(
+                    f"cannot resume {run}: its networks differ from these, in {odd[0]}"
+                )
+            for name, tensor in live.items():
                 tensor.copy_(state[name])
+            self.model.load_state_dict(self._weights())  # lets its parts see what has changed
+            if state["finished"] and state["steps_done"] == self.settings.steps:
+                self.model.choices = runs.read_choices(config)
             history = [[int(step), *means] for step, *means in state["history"].tolist()]
             return int(state["steps_done"]), bool(state["finished"]), history
 
         if saved := self.ranks.from_leader(begin):
             self.steps_done, finished, self.history = saved
             self._finished = finished and self.steps_done == self.settings.steps
+            self._share_weights()

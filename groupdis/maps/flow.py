@@ -8,16 +8,18 @@ import torch
 from torch import Tensor, nn
 
 from groupdis._progress import progress_bar
+from groupdis.maps.chain import CodeMap, Fitting
 from groupdis.nn import MLP, Network
 from groupdis.nn.optimizer import descend
 
 _COUPLINGS, _BATCH = 12, 512
+_IMAGES, _MOST_STEPS = 250_000, 15_000
 
 
-class Flow(nn.Module):
-    """Affine couplings (Dinh et al. 2017). Only `fit` trains them, and it sets `fitted`."""
+class Flow(CodeMap):
+    """Affine couplings (Dinh et al. 2017). Only `fit` trains them."""
 
-    fitted: Tensor
+    used: Tensor
     mean: Tensor
     std: Tensor
     moved: Tensor
@@ -26,19 +28,18 @@ class Flow(nn.Module):
         super().__init__()
         self.dims, self.network = (instance_dims, group_dims), network
         self.couplings = self._identity().requires_grad_(False)
-        self.register_buffer("fitted", torch.tensor(False))
+        self.register_buffer("used", torch.ones(sum(self.dims)))  # the dimensions that vary
         self.register_buffer("mean", torch.zeros(sum(self.dims)))
         self.register_buffer("std", torch.ones(sum(self.dims)))
         # By coupling, the dimensions that it moves. It is steered by the rest.
         self.register_buffer("moved", torch.zeros(_COUPLINGS, instance_dims))
 
     def forward(self, latent: Tensor) -> Tensor:
-        """From the encoder's [instance, group] to the codes that users see."""
         instance, steering = ((latent - self.mean) / self.std).split(self.dims, dim=1)
         return torch.cat([self._mapped(instance, steering)[0], latent[:, self.dims[0] :]], dim=1)
 
     def inverse(self, codes: Tensor) -> Tensor:
-        instance, group = codes.split(self.dims, dim=1)
+        instance, group = (codes * self.used).split(self.dims, dim=1)
         (mean, group_mean), (std, group_std) = self.mean.split(self.dims), self.std.split(self.dims)
         steering = (group - group_mean) / group_std
         for number in reversed(range(_COUPLINGS)):
@@ -47,20 +48,22 @@ class Flow(nn.Module):
         return torch.cat([instance * std + mean, group], dim=1)
 
     @torch.no_grad()
-    def fit(self, latent: Tensor, precision: Tensor, steps: int, progress: bool) -> None:
-        """Each row of `latent` is an image's instance code beside a fellow's group code.
-
-        `precision` is each instance dimension's signal over its noise.
-        """
+    def fit(self, job: Fitting) -> str:
+        """It learns from each image's instance code beside a fellow's group code."""
+        own, fellows = job.draw(_IMAGES)
+        latent = torch.cat([own[:, : self.dims[0]], fellows[:, self.dims[0] :]], dim=1)
+        steps = max(1, min(job.steps * 3 // 4, _MOST_STEPS))
         std, mean = torch.std_mean(latent, dim=0)
         self.mean.copy_(mean)
         self.std.copy_(std.where(std > 0, 1))
-        used = (std[: self.dims[0]] > 0).float()
+        used = self.used.copy_(std > 0)[: self.dims[0]]
+        precision = (std.square() if job.clarity is None else job.clarity)[: self.dims[0]]
         ranks = torch.rand(_COUPLINGS // 2, self.dims[0]).to(used).add(1 - used).argsort().argsort()
         first = (ranks < used.sum() / 2) * used
         self.moved.copy_(torch.stack([first, used - first], dim=1).flatten(0, 1))
         self.couplings.load_state_dict(self._identity().state_dict())
-        latent, weights = (latent - self.mean) / self.std, precision / precision[used > 0].mean()
+        latent = (latent - self.mean) / self.std
+        weights = (precision / precision[used > 0].mean()).nan_to_num(1)
         done = 0
 
         def loss() -> Tensor:
@@ -74,14 +77,14 @@ class Flow(nn.Module):
 
         self.couplings.requires_grad_(True)
         try:
-            made = descend(self, loss, steps, 3e-3, 0.01)
-            for _ in progress_bar(progress, "evening out", steps, "step", iterable=made):
+            made = descend(self, loss, steps, 3e-3, 0.01, dtype=job.dtype)
+            for _ in progress_bar(job.progress, "evening out", steps, "step", iterable=made):
                 done += 1
         finally:
             self.couplings.requires_grad_(False)
         if not all(weight.isfinite().all() for weight in self.parameters()):
             raise FloatingPointError("the instance code's flow diverged; try another seed")
-        self.fitted.fill_(True)
+        return f"evens out {int(used.sum())} dimensions"
 
     def _identity(self) -> nn.ModuleList:
         made = [MLP(sum(self.dims), 2 * self.dims[0], self.network) for _ in range(_COUPLINGS)]

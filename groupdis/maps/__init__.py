@@ -1,0 +1,8 @@
+"""Maps of the codes that are fitted after training, and then belong to `encode` and `decode`."""
+
+from groupdis.maps.chain import CodeMap, CodeMaps, Fitting
+from groupdis.maps.flow import Flow
+from groupdis.maps.mask import Mask
+from groupdis.maps.narrowing import Narrowing
+
+__all__ = ["CodeMap", "CodeMaps", "Fitting", "Flow", "Mask", "Narrowing"]

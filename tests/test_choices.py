@@ -1,0 +1,216 @@
+"""Every automatic choice is made by its rule, is shown, and can be overruled; and daily options."""
+
+import copy
+import json
+
+import numpy as np
+import pytest
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import groupdis
+from groupdis import METHODS, GroupAAE, Method, PlainAAE, ThesisAAE, data, recipes
+from groupdis.maps import flow
+from groupdis.models import GroupModel, phase
+from groupdis.nn import GaussianPrior
+from groupdis.training import runs
+from tests.test_cli import run
+from tests.trainers import IMAGES, LABELS, same_weights, tiny, trained
+
+SMALL = IMAGES[:, :, ::4, ::4]
+
+
+def noise(count):
+    return torch.randint(256, (count, 1, 4, 4), dtype=torch.uint8)
+
+
+def train(images=SMALL, groups=LABELS, **how):
+    return groupdis.train(images, groups, **{"steps": 3, "progress": False, "report": False} | how)
+
+
+@pytest.fixture(scope="module")
+def archive(tmp_path_factory):
+    path = tmp_path_factory.mktemp("data") / "data.npz"
+    np.savez(path, images=SMALL, groups=LABELS)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("images", "groups", "asked", "augmented"),
+    [
+        (4999, 99, None, True),
+        (5000, 99, None, False),
+        (4999, 100, None, False),
+        (4999, 99, False, False),
+        (5000, 99, True, True),
+    ],
+)
+def test_few_images_in_few_groups_are_augmented(images, groups, asked, augmented):
+    trainer = recipes.grouped(noise(images), torch.arange(images) % groups, augment=asked)
+    assert (trainer.source.plan(1, torch.Generator()).maps is not None) == augmented
+    assert trainer.model.choices["augment"][0] == ("on" if augmented else "off")
+
+
+@pytest.mark.parametrize(
+    ("images", "nats", "within", "asked", "fitted"),
+    [
+        (5000, 0.6, 0.1, None, True),
+        (4999, 0.6, 0.1, None, False),
+        (5000, 0.4, 0.1, None, False),
+        (5000, 0.6, 0.3, None, False),
+        (5000, 0.6, 0.1, False, False),
+        (100, 0.0, 0.9, True, True),
+    ],
+)
+def test_a_flow_is_fitted_to_a_stubborn_leak(images, nats, within, asked, fitted):
+    source = data.GroupedImages(noise(images), torch.arange(images) % 10, 8, 64)
+    model = GroupAAE((1, 4, 4), network={"hidden": [8]}, fit_flow=asked)
+    model.begin(source)
+    model.pressure.information.fill_(nats)
+    model.pressure.within.fill_(within)
+    model.finish(source, 2)
+    assert model.maps["flow"].in_use == fitted
+    assert model.choices["flow"][0] == ("on" if fitted else "off")
+
+
+def test_training_itself_chooses_the_flow_where_the_group_decides_the_instances():
+    """Each group lights pixels of its own, so what varies in an image tells its group."""
+    groups, pixels = torch.arange(5000) % 8, torch.zeros(5000, 8, 8)
+    pixels[torch.arange(5000), groups] = 0.5 + torch.rand(5000, 1) / 2
+    weights = dict.fromkeys(["kinship", "leak", "pressure"], 0)
+    model = train(pixels, groups, steps=500, hold_out="none", arguments={"loss_weights": weights})
+    assert model.choices["flow"][0] == "on", model.choices
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_the_precision_governs_the_flow_too(precision, monkeypatch):
+    seen, mapped = set(), flow.Flow._mapped
+
+    def watched(self, *codes):
+        seen.add(self.couplings[0][0].weight.dtype)
+        return mapped(self, *codes)
+
+    monkeypatch.setattr(flow.Flow, "_mapped", watched)
+    monkeypatch.setattr(groupdis.ops, "fast_at_bfloat16", lambda device: precision == "fp32")
+    train(flow="on", precision=precision)
+    assert seen == {torch.float32 if precision == "fp32" else torch.bfloat16}
+
+
+def test_the_maps_can_be_left_out_and_outlast_a_loss_call():
+    assert not any(
+        step.in_use for step in train(arguments={"mask": False, "narrow": False}).maps.values()
+    )
+    model = train(flow=True)
+    before = model.encode(SMALL)
+    for _ in range(3):
+        model.train().phases()[0](data.GroupBatch(SMALL[:64] / 255, LABELS[:64]))
+    torch.testing.assert_close(model.encode(SMALL), before, rtol=0, atol=0)
+    model.begin(data.GroupedImages(SMALL, LABELS))
+    assert not torch.equal(model.encode(SMALL).instance, before.instance)
+
+
+def test_choices_are_printed_saved_and_reported(archive, tmp_path):
+    flags = "--steps", 2, "--augment", "off", "--flow", "--hold-out", "groups", "--width", 0.5
+    printed = run("train", archive, "--out", tmp_path, *flags)
+    choices, page = groupdis.load(tmp_path).choices, (tmp_path / "report.html").read_text()
+    assert {"hold out", "augment", "batch", "steps", "precision", "mask", "flow"} <= choices.keys()
+    assert choices["augment"] == ("off", "as asked")
+    for name, (value, why) in choices.items():
+        assert f"{name}: {value} ({why})" in printed
+        assert f"<td>{name}</td><td>{value}</td>" in page
+    assert "convolutions [8], layers [128]" in printed
+    # Python resumes what the command began, with its options.
+    groupdis.train(archive, out=tmp_path, resume=True, report=False)
+    assert groupdis.load(tmp_path).choices == choices
+    assert groupdis.train(archive, out=tmp_path, resume=True, steps=3).maps["flow"].in_use
+
+
+@pytest.mark.parametrize(
+    ("by", "count", "held", "overlap"),
+    [
+        ("auto", 10, 20, True),
+        ("auto", 20, 40, False),
+        ("groups", 10, 80, False),
+        ("images", 20, 20, True),
+        ("none", 20, 0, False),
+    ],
+)
+def test_what_is_held_out(by, count, held, overlap):
+    training, validation = groupdis.load_images(noise(200), np.arange(200) % count).split(by=by)
+    assert (len(training), len(validation)) == (200 - held, held)
+    assert torch.isin(validation.groups, training.groups).any() == overlap
+
+
+def test_a_report_without_held_out_images_judges_nothing(tmp_path):
+    train(hold_out="none", out=tmp_path, report=True)
+    assert len(runs.read_seen(tmp_path)) == len(SMALL)
+    verdicts = json.loads((tmp_path / "metrics.json").read_text())["verdicts"]
+    assert {verdict["result"] for verdict in verdicts.values()} == {"not measured"}
+
+
+def test_init_goes_on_from_a_runs_weights(archive, tmp_path):
+    first = train(model="gvae", group_dims=3, hold_out="none", out=tmp_path / "first")
+    still = train(SMALL[:50], LABELS[:50], init=tmp_path / "first", learning_rate=1e-30)
+    assert still.arguments == json.loads(json.dumps(first.arguments)) | {
+        name: still.arguments[name] for name in ("image_shape", "network")
+    }
+    torch.testing.assert_close(still.encode(SMALL), first.encode(SMALL))
+    untouched = copy.deepcopy(first)
+    assert not same_weights(train(init=first), first)
+    assert same_weights(first, untouched)
+
+    flags = "train", archive, "--steps", 2, "--out", tmp_path / "second"
+    assert "group_dims cannot be changed" in run(
+        *flags, "--init", tmp_path / "first", "--group-dims", 4, status=1
+    )
+    # The first run has seen the images that the second holds out.
+    assert "No image was held out" in run(*flags, "--init", tmp_path / "first")
+    (tmp_path / "first").rename(tmp_path / "moved")
+    assert "Reached step 3" in run(*flags, "--resume", "--steps", 3, "--no-report")
+
+
+def test_tensorboard_gets_scores_and_swaps_as_training_goes(tmp_path):
+    model = train(out=tmp_path, steps=120, tensorboard=True)
+    log = EventAccumulator(str(tmp_path / "tensorboard"), {"images": 0}).Reload()
+    for name in ("reconstruction", "validation/psnr", "validation/retrieval_group"):
+        assert [event.step for event in log.Scalars(name)] == [50, 100, 120]
+    assert len(log.Images("validation/swaps")) == 3
+    assert same_weights(model, train(steps=120))
+
+
+class Plain(GroupModel):
+    def __init__(self, image_shape, instance_dims=2, group_dims=2, **parts):
+        super().__init__(image_shape, instance_dims, group_dims, outputs=1, **parts)
+        self.declare_losses(reconstruction=1)
+
+    def phases(self):
+        return [self._losses]
+
+    @phase
+    def _losses(self, batch):
+        logits = self.decoder(self.head(batch))
+        return {"reconstruction": groupdis.ops.reconstruction_loss(logits, batch.images)}
+
+
+def test_a_users_method_takes_one_line(archive, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setitem(METHODS, "mine", Method(Plain))
+        assert "mine" in run("train", "--help")
+        run("train", archive, "--model", "mine", "--steps", 2, "--out", tmp_path)
+        assert isinstance(groupdis.load(tmp_path), Plain)
+    with pytest.raises(ValueError, match="no method has a model called Plain"):
+        groupdis.load(tmp_path)
+    assert "beta does not apply" in run(
+        "train", archive, "--beta", 2, "--out", tmp_path / "b", status=1
+    )
+
+
+def test_the_flags_of_the_released_class_name_the_other_algorithms():
+    assert type(GroupAAE((1, 8, 8), separate=False, flow=None)) is ThesisAAE
+    assert type(GroupAAE((1, 8, 8), 2, 3, separate=False, pool=False)) is PlainAAE
+    assert same_weights(copy.deepcopy(trained()), tiny().fit(progress=False))
+
+
+def test_a_run_with_a_wider_gaussian_prior_opens(tmp_path):
+    model = train(arguments={"prior": GaussianPrior(32, 2)}, out=tmp_path)
+    assert same_weights(groupdis.load(tmp_path), model)
