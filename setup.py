@@ -24,6 +24,7 @@ from setuptools.command.build_ext import build_ext
 
 ROOT = Path(__file__).resolve().parent
 CSRC = ROOT / "csrc"
+SOURCES = runpy.run_path(str(ROOT / "groupdis/_sources.py"))
 
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 INSTRUCTION_SETS: dict[str, list[str]] = {"default": []}
@@ -69,8 +70,10 @@ class NinjaBuild(build_ext):
             raise SystemExit("Building groupdis needs torch 2.10 or later: pip install torch")
         torch = Path(spec.origin).parent
         cxx = find_compiler()
+        folder = Path(self.build_temp).resolve()
+        folder.mkdir(parents=True, exist_ok=True)
         common = ["-std=c++17", "-O3", "-DTORCH_TARGET_VERSION=0x020a000000000000", f"-I{CSRC}"]
-        common += ["-isystem", str(torch / "include")]
+        common += [f"-I{folder}", "-isystem", str(torch / "include")]
         host = ["-fPIC", "-fvisibility=hidden", "-fno-math-errno", "-fno-trapping-math"]
         # libtorch pulls in the CPU library, and the CUDA one where the user's torch has it.
         link = ["-shared", f"-L{torch / 'lib'}", "-ltorch"]
@@ -95,15 +98,14 @@ class NinjaBuild(build_ext):
             print("groupdis: nvcc was not found, so this build has CPU kernels only.")
         for name, flags in INSTRUCTION_SETS.items():
             jobs[f"_kernels_{name}"] = [*cpu, *flags], ["cpu/kernels.cpp", "cpu/products.cpp"]
-        source_hash = runpy.run_path(str(ROOT / "groupdis/_sources.py"))["source_hash"](CSRC)
+        source_hash = SOURCES["source_hash"](CSRC)
         facts = [f'-DGD_SOURCE_HASH="{source_hash}"']
         facts += [f'-DGD_CUDA_ARCHITECTURES="{" ".join(map(str, architectures))}"']
         python = ["-isystem", pybind11.get_include(), "-isystem", sysconfig.get_path("include")]
         jobs["_C"] = [*cpu, "-O1", *facts, *python], ["module.cpp"]
 
-        folder = Path(self.build_temp).resolve()
-        folder.mkdir(parents=True, exist_ok=True)
-        headers = [str(path) for path in CSRC.rglob("*.h")]
+        op_headers = SOURCES["write_op_headers"](CSRC, folder)
+        headers = [str(path) for path in (op_headers, *CSRC.rglob("*.h"))]
         with (folder / "build.ninja").open("w") as file:
             writer = ninja.Writer(file, width=10_000)  # type: ignore[arg-type]
             writer.rule("run", "$line", description="groupdis: compiling $name")

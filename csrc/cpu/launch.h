@@ -13,7 +13,6 @@
 
 #include "cpu/pairs.h"
 #include "cpu/threads.h"
-#include "ops/callers.h"
 
 namespace groupdis {
 
@@ -121,14 +120,15 @@ class Launcher {
     return room_ + start;
   }
 
-  void check_ids(const int64_t* ids, int64_t count, int64_t limit, Caller caller) const {
+  template <class IdError>
+  void check_ids(const int64_t* ids, int64_t count, int64_t limit) const {
     bool outside = false;
     for (int64_t i = 0; i < count; ++i) outside |= uint64_t(ids[i]) >= uint64_t(limit);
     for (int64_t i = 0; outside; ++i) {
       if (uint64_t(ids[i]) < uint64_t(limit)) continue;
-      throw std::out_of_range(std::string(describe(caller)) + ": row " + std::to_string(i) +
-                              " has " + std::to_string(ids[i]) + ", outside [0, " +
-                              std::to_string(limit) + ")");
+      throw std::out_of_range(std::string(IdError::kText) + ": row " + std::to_string(i) + " has " +
+                              std::to_string(ids[i]) + ", outside [0, " + std::to_string(limit) +
+                              ")");
     }
   }
 

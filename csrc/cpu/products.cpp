@@ -26,12 +26,9 @@ template void multiply(const Launcher&, const MatrixProduct<double>&);
 
 }  // namespace groupdis
 
-#include "ops/convolutions.h"
-#include "ops/dense.h"
+// These may include no other header with a GD_OP, since kernels.cpp already defines those ops.
+#include "ops/stacks/convolutions.h"
+#include "ops/stacks/dense.h"
 
-STABLE_TORCH_LIBRARY_IMPL(groupdis, CPU, library) {
-  GD_REGISTER(dense_layers);
-  GD_REGISTER(dense_layers_backward);
-  GD_REGISTER(conv_layers);
-  GD_REGISTER(conv_layers_backward);
-}
+STABLE_TORCH_LIBRARY_FRAGMENT(groupdis, library) { groupdis::define_ops(library); }
+STABLE_TORCH_LIBRARY_IMPL(groupdis, CPU, library) { groupdis::implement_ops(library); }

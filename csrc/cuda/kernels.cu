@@ -28,6 +28,6 @@ class Stream {
 
 }  // namespace groupdis
 
-#include "cuda/register.h"
+#include "cuda/ops.h"
 
-STABLE_TORCH_LIBRARY_IMPL(groupdis, CUDA, library) { groupdis::register_cuda_ops(library); }
+STABLE_TORCH_LIBRARY_IMPL(groupdis, CUDA, library) { groupdis::implement_ops(library); }

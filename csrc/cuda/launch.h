@@ -7,7 +7,6 @@
 #include <cassert>
 
 #include "cuda/lanes.h"
-#include "ops/callers.h"
 
 namespace groupdis {
 
@@ -75,17 +74,14 @@ __global__ void __launch_bounds__(kBlock, 2) run_rows(Kernel kernel, int64_t row
   if (row < rows) kernel(CudaRow<A>{row, first, int(gridDim.y) * team, team});
 }
 
+template <class IdError>
 struct CheckIds {
   const int64_t* ids;
   int64_t limit;
-  Caller caller;
 
   template <class Row>
   GD_FN void operator()(const Row& row) const {
-    const bool inside = uint64_t(ids[row.index]) < uint64_t(limit);
-#define GD_ASSERT_INSIDE(name, text) assert((inside || caller != Caller::name) && text);
-    GD_CALLERS(GD_ASSERT_INSIDE)
-#undef GD_ASSERT_INSIDE
+    IdError::assert_that(uint64_t(ids[row.index]) < uint64_t(limit));
   }
 };
 
@@ -117,8 +113,9 @@ class Launcher {
   static void* spare_room(int64_t) { return nullptr; }
 
   // A failed assert ends the CUDA context, so the kernels queued behind it never see the bad id.
-  void check_ids(const int64_t* ids, int64_t count, int64_t limit, Caller caller) const {
-    map<float>(count, 1, 1, CheckIds{ids, limit, caller});
+  template <class IdError>
+  void check_ids(const int64_t* ids, int64_t count, int64_t limit) const {
+    map<float>(count, 1, 1, CheckIds<IdError>{ids, limit});
   }
 
  private:

@@ -56,5 +56,9 @@ inline void adam_(const std::vector<Tensor>& weights, const std::vector<Tensor>&
     }
   });
 }
+GD_OP(adam_,
+      "(Tensor(a!)[] weights, Tensor[] grads, Tensor(b!)[] masters, Tensor(c!)[] means,"
+      " Tensor(d!)[] squares, Tensor rate, Tensor step, float beta1, float beta2, float epsilon,"
+      " float weight_decay) -> ()");
 
 }  // namespace groupdis

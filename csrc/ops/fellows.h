@@ -16,6 +16,8 @@ Fellows<A> read_fellows(Call& call, const Tensor& x, const Tensor& mean, const T
       call.input<A>(x, rows, width), call.input<A>(mean, rows, width), sizes, rows, width, A(near)};
 }
 
+GD_ID_ERROR(CompareFellowsIdError, "groupdis.compare_fellows: group id out of range");
+
 // Returns the fellows' means, the batch's mean product and mean spread, the share of the variance
 // that lies within groups, and the index.
 inline std::vector<Tensor> compare_fellows(const Tensor& x, const Tensor& groups, double near,
@@ -24,7 +26,7 @@ inline std::vector<Tensor> compare_fellows(const Tensor& x, const Tensor& groups
   return with_wide_type(x, [&](auto type) {
     using A = decltype(type);
     const auto [rows, width] = matrix_shape(x);
-    const Tensor index = index_groups(call, groups, rows, num_groups, Caller::kCompareFellows);
+    const Tensor index = index_groups<CompareFellowsIdError>(call, groups, rows, num_groups);
     std::vector<Tensor> results{means_by_index(call, x, index, true)};
     const Fellows<A> fellows = read_fellows<A>(call, x, results[0], index, near);
     A* distance = call.scratch<A>(1, 1).data;
@@ -41,6 +43,7 @@ inline std::vector<Tensor> compare_fellows(const Tensor& x, const Tensor& groups
     return results;
   });
 }
+GD_OP(compare_fellows, "(Tensor x, Tensor groups, float near, SymInt num_groups) -> Tensor[]");
 
 inline Tensor compare_fellows_backward(const MaybeTensor& grad_mean,
                                        const MaybeTensor& grad_product,
@@ -63,5 +66,8 @@ inline Tensor compare_fellows_backward(const MaybeTensor& grad_mean,
     return out.tensor;
   });
 }
+GD_OP(compare_fellows_backward,
+      "(Tensor? grad_mean, Tensor? grad_product, Tensor? grad_spread, Tensor x, Tensor index,"
+      " float near) -> Tensor");
 
 }  // namespace groupdis

@@ -5,6 +5,8 @@
 
 namespace groupdis {
 
+GD_ID_ERROR(GatherImagesIdError, "groupdis.gather_images: index out of range");
+
 inline void gather_images_(const Tensor& out, const Tensor& images, const Tensor& index,
                            const MaybeTensor& maps, const MaybeTensor& colors) {
   STD_TORCH_CHECK(out.dim() == 4 && images.dim() == 4 && out.is_contiguous(),
@@ -17,7 +19,7 @@ inline void gather_images_(const Tensor& out, const Tensor& images, const Tensor
                   "groupdis: cannot warp images of this size");
   Call call(out);
   const int64_t* rows = call.flat<int64_t>(index, count);
-  call.check_ids(rows, count, images.size(0), Caller::kGatherImages);
+  call.check_ids<GatherImagesIdError>(rows, count, images.size(0));
   with_float_type(out, [&](auto type) {
     using T = decltype(type);
     const Batch<T> batch{call.flat<uint8_t>(images, images.numel()),
@@ -36,5 +38,7 @@ inline void gather_images_(const Tensor& out, const Tensor& images, const Tensor
     }
   });
 }
+GD_OP(gather_images_,
+      "(Tensor(a!) out, Tensor images, Tensor index, Tensor? maps, Tensor? colors) -> ()");
 
 }  // namespace groupdis

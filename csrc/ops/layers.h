@@ -61,6 +61,8 @@ inline void bias_activation_(const Tensor& out, const MaybeTensor& x, const Tens
     });
   });
 }
+GD_OP(bias_activation_,
+      "(Tensor(a!) out, Tensor? x, Tensor bias, float slope, float dropout, Tensor? key) -> ()");
 
 template <class T>
 void sum_columns(Call& call, Matrix<Acc<T>> sums, int64_t rows, int64_t width, T* total) {
@@ -114,5 +116,8 @@ inline std::tuple<Tensor, Tensor> bias_activation_backward(const Tensor& grad, c
     return std::tuple{result, grad_bias};
   });
 }
+GD_OP(bias_activation_backward,
+      "(Tensor grad, Tensor saved, Tensor bias, float slope, float dropout, Tensor? key,"
+      " bool for_bias) -> (Tensor, Tensor)");
 
 }  // namespace groupdis

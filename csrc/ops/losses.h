@@ -78,6 +78,9 @@ inline std::vector<Tensor> reconstruction_loss(const Tensor& any_logits, const T
     return results;
   });
 }
+GD_OP(reconstruction_loss,
+      "(Tensor logits, Tensor target, bool gaussian, Tensor? upstream, bool with_grad)"
+      " -> Tensor[]");
 
 // The generator's loss is this with its fakes passed as `real` and nothing as `fake`.
 inline std::vector<Tensor> adversarial_loss(const Tensor& real, const MaybeTensor& fake,
@@ -97,6 +100,8 @@ inline std::vector<Tensor> adversarial_loss(const Tensor& real, const MaybeTenso
     return results;
   });
 }
+GD_OP(adversarial_loss,
+      "(Tensor real, Tensor? fake, Tensor? upstream, bool with_grad) -> Tensor[]");
 
 // Both losses of an adversarial game. `logits` holds each judge's for its own loss, and then each
 // judge's for the generator's: on real samples in the first half, and on as many fakes after them.
@@ -134,6 +139,7 @@ inline std::vector<Tensor> adversarial_game(const std::vector<Tensor>& logits,
     return results;
   });
 }
+GD_OP(adversarial_game, "(Tensor[] logits, Tensor? of_judges, Tensor? of_generator) -> Tensor[]");
 
 inline void scale_(const Tensor& values, const Tensor& factor) {
   Call call(values);
@@ -144,5 +150,6 @@ inline void scale_(const Tensor& values, const Tensor& factor) {
                      Scale<T>{call.dense<T>(values, count), count, call.flat<Acc<T>>(factor, 1)});
   });
 }
+GD_OP(scale_, "(Tensor(a!) values, Tensor factor) -> ()");
 
 }  // namespace groupdis

@@ -6,6 +6,8 @@
 
 namespace groupdis {
 
+GD_ID_ERROR(PairLossIdError, "groupdis.pair_loss: group id out of range");
+
 // Returns the loss and the information. Given `upstream`, it returns the wanted gradients instead.
 // The scores are made again for those, so that nothing of the batch's squared size is kept.
 inline std::vector<Tensor> pair_loss(const Tensor& queries, const Tensor& keys,
@@ -29,7 +31,7 @@ inline std::vector<Tensor> pair_loss(const Tensor& queries, const Tensor& keys,
     const Matrix<A> sides[] = {codes.operands, {codes.operands[rows], width + 1}};
     const Matrix<A> scores = call.scratch<A>(rows, rows), facts = call.scratch<A>(4, rows);
     multiply<A>(call, {sides[0], false, sides[1], true, scores, rows, rows, depth});
-    const Tensor index = index_groups(call, groups, rows, -1, Caller::kGroupMean);
+    const Tensor index = index_groups<PairLossIdError>(call, groups, rows, -1);
     call.map<A>(rows, 1, 8, DescribeRows<A>{read_segments(call, index, rows), facts[2], facts[3]});
     call.reduce<A>(rows, rows, 12,
                    PairSoftmax<A>{scores, facts[2], facts[3], rows, uniform, balanced,
@@ -50,5 +52,8 @@ inline std::vector<Tensor> pair_loss(const Tensor& queries, const Tensor& keys,
     return results;
   });
 }
+GD_OP(pair_loss,
+      "(Tensor queries, Tensor keys, Tensor groups, int similarity, float scale, bool uniform,"
+      " bool balanced, Tensor? upstream, bool for_queries, bool for_keys) -> Tensor[]");
 
 }  // namespace groupdis

@@ -29,19 +29,26 @@ inline Tensor means_by_index(Call& call, const Tensor& z, const Tensor& index, b
   });
 }
 
+GD_ID_ERROR(GroupMeanIdError, "groupdis.group_mean: group id out of range");
+
 inline std::tuple<Tensor, Tensor> group_mean(const Tensor& z, const Tensor& groups,
                                              int64_t num_groups, bool leave_out) {
   Call call(z);
   const Tensor index =
-      index_groups(call, groups, matrix_shape(z).first, num_groups, Caller::kGroupMean);
+      index_groups<GroupMeanIdError>(call, groups, matrix_shape(z).first, num_groups);
   return {means_by_index(call, z, index, leave_out), index};
 }
+GD_OP(group_mean,
+      "(Tensor z, Tensor groups, SymInt num_groups, bool leave_out) -> (Tensor, Tensor)");
 
 // Either mean with its broadcast is a symmetric linear map, so this is the same map applied again.
 inline Tensor group_mean_backward(const Tensor& grad, const Tensor& index, bool leave_out) {
   Call call(grad);
   return means_by_index(call, grad, index, leave_out);
 }
+GD_OP(group_mean_backward, "(Tensor grad, Tensor index, bool leave_out) -> Tensor");
+
+GD_ID_ERROR(PoolGaussiansIdError, "groupdis.pool_gaussians: group id out of range");
 
 inline std::tuple<Tensor, Tensor, Tensor> pool_gaussians(const Tensor& mu, const Tensor& logvar,
                                                          const Tensor& groups, int64_t num_groups,
@@ -53,7 +60,7 @@ inline std::tuple<Tensor, Tensor, Tensor> pool_gaussians(const Tensor& mu, const
     using A = Acc<T>;
     int64_t rows, width;
     std::tie(rows, width) = matrix_shape(mu);
-    const Tensor index = index_groups(call, groups, rows, num_groups, Caller::kPoolGaussians);
+    const Tensor index = index_groups<PoolGaussiansIdError>(call, groups, rows, num_groups);
     const Segments segments = read_segments(call, index, rows);
     const Output<A> pooled_mu(call, num_groups, width), pooled_logvar(call, num_groups, width);
     with_flag(product, [&](auto flag) {
@@ -66,6 +73,9 @@ inline std::tuple<Tensor, Tensor, Tensor> pool_gaussians(const Tensor& mu, const
     return std::tuple{pooled_mu.tensor, pooled_logvar.tensor, index};
   });
 }
+GD_OP(pool_gaussians,
+      "(Tensor mu, Tensor logvar, Tensor groups, SymInt num_groups, bool product)"
+      " -> (Tensor, Tensor, Tensor)");
 
 inline std::tuple<Tensor, Tensor> pool_gaussians_backward(
     const Tensor& grad_pooled_mu, const Tensor& grad_pooled_logvar, const Tensor& mu,
@@ -91,5 +101,9 @@ inline std::tuple<Tensor, Tensor> pool_gaussians_backward(
     return std::tuple{grad_mu.tensor, grad_logvar.tensor};
   });
 }
+GD_OP(pool_gaussians_backward,
+      "(Tensor grad_pooled_mu, Tensor grad_pooled_logvar, Tensor mu, Tensor logvar,"
+      " Tensor groups, Tensor index, Tensor pooled_mu, Tensor pooled_logvar, bool product)"
+      " -> (Tensor, Tensor)");
 
 }  // namespace groupdis

@@ -1,40 +1,55 @@
-// The ops' implementations, for the schemas in module.cpp. Every back end compiles this same code.
+// How an op makes itself known. GD_OP follows its function, and adds it to a list that belongs to
+// the translation unit. A back end includes the ops' headers, and then hands that list to PyTorch.
+//
+// "op_headers.h" includes every header that lies directly in this folder. The build writes it.
+// The ops in stacks/ need code of each back end, so a back end that has it includes them by name.
 #pragma once
 
-#include "ops/adam.h"
-#include "ops/fellows.h"
-#include "ops/images.h"
-#include "ops/layers.h"
-#include "ops/losses.h"
-#include "ops/pairs.h"
-#include "ops/pooling.h"
-#include "ops/sampling.h"
-#include "ops/statistics.h"
+#include <torch/csrc/stable/library.h>
+
+#include <cassert>
+#include <vector>
+
+#include "math/core.h"
+
+// `signature` is the op's schema without its name.
+#define GD_OP(name, signature) \
+  static const bool name##_is_listed = list_op({#name, #name signature, TORCH_BOX(&name)})
+
+// Declares the type that check_ids takes, with what to say of an id out of range. It is a type
+// because a device-side assert needs its text as a literal.
+#define GD_ID_ERROR(Name, text)                                            \
+  struct Name {                                                            \
+    static constexpr const char* kText = text;                             \
+    static GD_FN void assert_that(bool inside) { assert(inside && text); } \
+  }
 
 namespace groupdis {
+namespace {
 
-template <class Library>
-void register_ops(Library& library) {
-  GD_REGISTER(group_mean);
-  GD_REGISTER(group_mean_backward);
-  GD_REGISTER(pool_gaussians);
-  GD_REGISTER(pool_gaussians_backward);
-  GD_REGISTER(sample);
-  GD_REGISTER(sample_backward);
-  GD_REGISTER(reconstruction_loss);
-  GD_REGISTER(adversarial_loss);
-  GD_REGISTER(bias_activation_);
-  GD_REGISTER(bias_activation_backward);
-  GD_REGISTER(adversarial_game);
-  GD_REGISTER(scale_);
-  GD_REGISTER(pair_loss);
-  GD_REGISTER(compare_fellows);
-  GD_REGISTER(compare_fellows_backward);
-  GD_REGISTER(standardize);
-  GD_REGISTER(standardize_backward);
-  GD_REGISTER(track_signal_);
-  GD_REGISTER(adam_);
-  GD_REGISTER(gather_images_);
+struct Op {
+  const char* name;
+  const char* schema;
+  void (*boxed)(StableIValue*, uint64_t, uint64_t);
+};
+
+std::vector<Op> listed_ops;
+
+inline bool list_op(const Op& op) {
+  listed_ops.push_back(op);
+  return true;
 }
 
+// A schema may be defined only once. A process loads exactly one CPU library, so that one does it.
+template <class Library>
+void define_ops(Library& library) {
+  for (const Op& op : listed_ops) library.def(op.schema);
+}
+
+template <class Library>
+void implement_ops(Library& library) {
+  for (const Op& op : listed_ops) library.impl(op.name, op.boxed);
+}
+
+}  // namespace
 }  // namespace groupdis

@@ -18,6 +18,8 @@ Gaussians<T> read_gaussians(Call& call, const Tensor& mu, const Tensor& logvar,
           call.input<T>(prior_mu, rows, width), call.input<T>(prior_logvar, rows, width), width};
 }
 
+GD_ID_ERROR(SamplePoolIdError, "groupdis.sample_pool: group id out of range");
+
 // Returns z and the KL. With `leave_out` there follow the batch's mean KL of the unpooled and of
 // the pooled columns, and the mu and logvar drawn from. Then come the noise if `source` is a key,
 // and the index if there are groups.
@@ -35,7 +37,7 @@ inline std::vector<Tensor> sample(const Tensor& mu, const Tensor& logvar, const 
                     "groupdis: wrong group_dims");
     Gaussians<T> gaussians = read_gaussians<T>(call, mu, logvar, prior_mu, prior_logvar);
     MaybeTensor index;
-    if (groups) index = index_groups(call, *groups, rows, num_groups, Caller::kSamplePool);
+    if (groups) index = index_groups<SamplePoolIdError>(call, *groups, rows, num_groups);
     const Output<T> z(call, rows, width);
     std::vector<Tensor> results{z.tensor, call.empty<A>({rows}, {1})};
     A* kl = static_cast<A*>(results[1].data_ptr());
@@ -73,6 +75,9 @@ inline std::vector<Tensor> sample(const Tensor& mu, const Tensor& logvar, const 
     return results;
   });
 }
+GD_OP(sample,
+      "(Tensor mu, Tensor logvar, Tensor source, Tensor? prior_mu, Tensor? prior_logvar,"
+      " Tensor? groups, SymInt group_dims, SymInt num_groups, bool leave_out) -> Tensor[]");
 
 // Returns the gradients of mu and logvar, then that of the noise and those of the prior if wanted.
 // It takes the mu and logvar that were drawn from.
@@ -118,5 +123,10 @@ inline std::vector<Tensor> sample_backward(
     return results;
   });
 }
+GD_OP(sample_backward,
+      "(Tensor? grad_z, Tensor? grad_kl, Tensor? grad_first_kl, Tensor? grad_second_kl,"
+      " Tensor mu, Tensor logvar, Tensor noise, Tensor? prior_mu, Tensor? prior_logvar,"
+      " Tensor? index, SymInt group_dims, bool leave_out, bool for_noise, bool for_prior)"
+      " -> Tensor[]");
 
 }  // namespace groupdis

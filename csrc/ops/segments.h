@@ -58,12 +58,12 @@ inline void index_by_sorting(Call& call, const Tensor& ids, int64_t num_groups, 
   call.map<float>(index.numel() - rows, 1, 16, kernel);
 }
 
-inline Tensor index_groups(Call& call, const Tensor& groups, int64_t rows, int64_t num_groups,
-                           Caller caller) {
+template <class IdError>
+Tensor index_groups(Call& call, const Tensor& groups, int64_t rows, int64_t num_groups) {
   STD_TORCH_CHECK(groups.dim() == 1, "groupdis: expected one id per row");
   const int64_t* ids = call.flat<int64_t>(groups, rows);
   const int64_t slots = num_groups < 0 ? rows : num_groups;
-  if (num_groups >= 0) call.check_ids(ids, rows, num_groups, caller);
+  if (num_groups >= 0) call.check_ids<IdError>(ids, rows, num_groups);
   Tensor index = call.empty<int64_t>({rows + slots + 1}, {1});
   if constexpr (Call::kOnHost) {
     int64_t lowest = 0, highest = 0;

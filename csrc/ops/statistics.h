@@ -19,10 +19,12 @@ inline Tensor standardized(const Tensor& x, double epsilon, const MaybeTensor& g
 }
 
 inline Tensor standardize(const Tensor& x, double epsilon) { return standardized(x, epsilon, {}); }
+GD_OP(standardize, "(Tensor x, float epsilon) -> Tensor");
 
 inline Tensor standardize_backward(const Tensor& grad, const Tensor& x, double epsilon) {
   return standardized(x, epsilon, grad);
 }
+GD_OP(standardize_backward, "(Tensor grad, Tensor x, float epsilon) -> Tensor");
 
 // `sizes` are those of the codes that lie side by side in the columns.
 inline void track_signal_(const Tensor& signal, const Tensor& noise, const Tensor& mask,
@@ -52,5 +54,8 @@ inline void track_signal_(const Tensor& signal, const Tensor& noise, const Tenso
     }
   });
 }
+GD_OP(track_signal_,
+      "(Tensor(a!) signal, Tensor(b!) noise, Tensor(c!) mask, Tensor mu, Tensor logvar,"
+      " int[] sizes, float rate, float share, float enough) -> ()");
 
 }  // namespace groupdis

@@ -2,7 +2,6 @@
 // checks here only make sure that no call, however wrong, reaches memory it should not.
 #pragma once
 
-#include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/ops.h>
 #include <torch/csrc/stable/tensor.h>
 
@@ -12,8 +11,7 @@
 #include <vector>
 
 #include "math/core.h"
-
-#define GD_REGISTER(op) library.impl(#op, TORCH_BOX(&groupdis::op))
+#include "ops/register.h"
 
 namespace groupdis {
 

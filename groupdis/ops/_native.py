@@ -24,7 +24,13 @@ def _load(name: str) -> None:
     spec = find_spec(f"groupdis._kernels_{name}")
     if spec is None:
         raise ImportError(f"groupdis's {name} kernels are missing. {_REINSTALL}")
-    torch.ops.load_library(spec.origin)
+    try:
+        torch.ops.load_library(spec.origin)
+    except OSError as error:
+        cause = error.__cause__ or error
+        raise ImportError(
+            f"groupdis's {name} kernels did not load ({cause}). {_REINSTALL}"
+        ) from error
 
 
 # Following torch's choice means that ATEN_CPU_CAPABILITY lowers ours too.

@@ -5,10 +5,8 @@
 
 #ifdef ONLY_LOSSES
 #include "ops/losses.h"
-STABLE_TORCH_LIBRARY_IMPL(groupdis, CPU, library) {
-  library.impl("adversarial_loss", TORCH_BOX(&groupdis::adversarial_loss));
-}
 #else
-#include "cuda/register.h"
-STABLE_TORCH_LIBRARY_IMPL(groupdis, CPU, library) { groupdis::register_cuda_ops(library); }
+#include "cuda/ops.h"
 #endif
+
+STABLE_TORCH_LIBRARY_IMPL(groupdis, CPU, library) { groupdis::implement_ops(library); }

@@ -11,6 +11,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from groupdis._sources import write_op_headers
+
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
 TORCH = Path(torch.__file__).parent
@@ -60,7 +62,8 @@ def python_on(library, order, *arguments):
 def libraries(tmp_path_factory):
     """The kernels as they are, and the losses without each of the block sum's two barriers."""
     folder = tmp_path_factory.mktemp("cuda_on_host")
-    jobs = {"intact": [folder / "intact.so"]}
+    write_op_headers(ROOT / "csrc", folder)
+    jobs = {"intact": [folder / "intact.so", f"-I{folder}"]}
     lines = (ROOT / "csrc/cuda/launch.h").read_text().splitlines(keepends=True)
     barriers = [i for i, line in enumerate(lines) if "__syncthreads();" in line]
     for number, at in enumerate(barriers):

@@ -114,6 +114,9 @@ inline std::tuple<Tensor, Tensor> dense_layers(const Tensor& x,
     return std::tuple{out, tape};
   });
 }
+GD_OP(dense_layers,
+      "(Tensor x, Tensor[] parameters, float[] settings, Tensor[] keys, bool wide)"
+      " -> (Tensor, Tensor)");
 
 // Returns the gradient of x if wanted, and then those of the parameters if wanted.
 inline std::vector<Tensor> dense_layers_backward(const Tensor& grad, const Tensor& x,
@@ -163,5 +166,8 @@ inline std::vector<Tensor> dense_layers_backward(const Tensor& grad, const Tenso
     return results;
   });
 }
+GD_OP(dense_layers_backward,
+      "(Tensor grad, Tensor x, Tensor tape, Tensor[] parameters, float[] settings, Tensor[] keys,"
+      " bool for_x, bool for_parameters) -> Tensor[]");
 
 }  // namespace groupdis

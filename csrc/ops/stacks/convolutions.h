@@ -103,6 +103,9 @@ inline std::tuple<Tensor, Tensor> conv_layers(const Tensor& x,
     return std::tuple{out, tape};
   });
 }
+GD_OP(conv_layers,
+      "(Tensor x, Tensor[] parameters, float[] slopes, SymInt[] sizes, bool rows, bool planar,"
+      " bool taped) -> (Tensor, Tensor)");
 
 // Returns the gradient of x if wanted, and then those of the parameters if wanted. Those of images
 // and weights have their channels last.
@@ -144,5 +147,8 @@ inline std::vector<Tensor> conv_layers_backward(const Tensor& grad, const Tensor
     return results;
   });
 }
+GD_OP(conv_layers_backward,
+      "(Tensor grad, Tensor x, Tensor tape, Tensor[] parameters, float[] slopes, SymInt[] sizes,"
+      " bool for_x, bool for_parameters) -> Tensor[]");
 
 }  // namespace groupdis

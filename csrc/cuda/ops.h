@@ -1,0 +1,7 @@
+// The ops that have CUDA kernels. `Stream` must be declared first.
+#pragma once
+
+#include "cuda/dense.h"
+// The ops are written against whichever back end precedes them.
+#include "op_headers.h"
+#include "ops/stacks/dense.h"
