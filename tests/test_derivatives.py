@@ -8,7 +8,7 @@ from torch.autograd import forward_ad
 
 from groupdis import GroupAAE, data, nn, ops
 from groupdis.models import base
-from tests.ops.cases import CASES, assert_near
+from tests.ops.cases import MATRIX_CASES, assert_near, random_operands
 from tests.test_op_integration import GROUPS, layer_inputs, layers
 from tests.trainers import CNN, IMAGES, LABELS, MLP
 
@@ -17,11 +17,11 @@ def as_one_function(case):
     if case == "layers":
         x, *rest = layer_inputs(torch.float64, "cpu")
         return lambda x: layers(x, *rest), x.detach()
-    x, *rest = case.inputs(5, 3)
+    x, *rest = random_operands(case, 5, 3)
     return lambda x: case(GROUPS, 5, x, *rest)[0], x.detach()
 
 
-@pytest.mark.parametrize("case", [*CASES, "layers"], ids=str)
+@pytest.mark.parametrize("case", [*MATRIX_CASES, "layers"], ids=str)
 def test_forward_mode_and_transforms_agree_with_the_kernels_backward_pass(case):
     function, x = as_one_function(case)
     jacobian, tangent = torch.autograd.functional.jacobian(function, x), torch.randn_like(x)

@@ -7,20 +7,23 @@ from functools import partial
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
-from groupdis import nn, ops
+from groupdis import doctor, nn, ops
+from groupdis.ops._cases import CASES
 from groupdis.ops._native import instruction_set
 from tests.conftest import needs_gpu
-from tests.ops.cases import CASES, assert_near
+from tests.ops.cases import MATRIX_CASES, assert_near, random_operands
 
-every_op = pytest.mark.parametrize("case", CASES, ids=str)
+every_op = pytest.mark.parametrize("case", MATRIX_CASES, ids=str)
 GROUPS = torch.tensor([2, 0, 2, 3, 0])
 
 
 @every_op
 def test_gradcheck(case, device):
     assert torch.autograd.gradcheck(
-        partial(case, GROUPS.to(device), 5), case.inputs(5, 3, device=device)
+        partial(case, GROUPS.to(device), 5), random_operands(case, 5, 3, device=device)
     )
 
 
@@ -44,8 +47,11 @@ def test_gradcheck_of_layers(device):
 
 @every_op
 def test_second_derivatives_are_right_or_refused(case, device):
-    function, inputs = partial(case, GROUPS.to(device), 5), case.inputs(5, 3, device=device)
-    if case.name in ("group_mean", "leave_out"):
+    function, inputs = (
+        partial(case, GROUPS.to(device), 5),
+        random_operands(case, 5, 3, device=device),
+    )
+    if case.twice_differentiable:
         assert torch.autograd.gradgradcheck(function, inputs)
         return
     with pytest.raises(RuntimeError, match="no second derivative"):
@@ -54,7 +60,46 @@ def test_second_derivatives_are_right_or_refused(case, device):
         assert torch.autograd.gradgradcheck(function, inputs, nondet_tol=1e-12)
 
 
+class KernelCalls(TorchDispatchMode):
+    """Keeps the first call of each of our kernels."""
+
+    def __init__(self):
+        super().__init__()
+        self.first = {}
+
+    def __torch_dispatch__(self, kernel, types, args=(), kwargs=None):
+        if kernel.namespace == "groupdis" and kernel not in self.first:
+            self.first[kernel] = tree_map_only(torch.Tensor, lambda x: x.detach().clone(), args)
+        return kernel(*args, **(kwargs or {}))
+
+
+def calls_made_by(case, device):
+    with KernelCalls() as calls:
+        doctor.results(case, *doctor.sample(case, torch.float32, device))
+    return calls.first
+
+
+def test_every_kernel_has_a_fake_and_is_reached_by_a_case():
+    names = {
+        name for name in torch._C._dispatch_get_all_op_names() if name.startswith("groupdis::")
+    }
+    faked = {name for name in names if torch._C._dispatch_has_kernel_for_dispatch_key(name, "Meta")}
+    reached = {kernel.name() for case in CASES for kernel in calls_made_by(case, "cpu")}
+    assert names - faked == set(), "these have no fake kernel"
+    assert names == reached, "no sample case reaches these"
+    assert len(set(map(str, CASES))) == len(CASES), "two cases have one name"
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_schemas_and_fakes_describe_the_calls_of(case, device):
+    calls = calls_made_by(case, device)
+    assert calls
+    for kernel, arguments in calls.items():
+        torch.library.opcheck(kernel, arguments, test_utils=("test_schema", "test_faketensor"))
+
+
 def kernel_calls(device):
+    """Arguments that the cases do not make: keys, odd strides, absent gradients."""
     x, y, z = torch.randn(3, 5, 4, device=device)
     groups, key = GROUPS.to(device), torch.tensor([7], device=device)
     index = torch.ops.groupdis.group_mean(x, groups, 5, False)[1]
@@ -112,11 +157,14 @@ def test_one_compiled_graph_of_every_op(compiler, num_groups, device):
     groups = GROUPS.to(device)
 
     def everything(x, y, z, *weights):
-        operands = [x, y, z, y * 0.5, x * 0.5]
-        outputs = [out for c in CASES for out in c(groups, num_groups, *operands[: c.operands])]
+        operands = [x, y, z, y * 0.5, x * 0.5] * 2
+        outputs = [
+            out for c in MATRIX_CASES for out in c(groups, num_groups, *operands[: c.operands])
+        ]
         return sum(out.square().sum() for out in outputs) + layers(*weights).sum()
 
-    inputs = CASES[1].inputs(5, 3, torch.float32, device) + layer_inputs(torch.float32, device)
+    inputs = [torch.randn(5, 3).to(device).requires_grad_() for _ in range(3)]
+    inputs += layer_inputs(torch.float32, device)
     compiled = torch.compile(everything, fullgraph=True, backend=compiler)
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
         results = [
@@ -143,7 +191,7 @@ def test_compiled_noise_is_fresh_and_shapes_may_vary(device):
 
 @every_op
 def test_autocast_mixes_dtypes(case, device):
-    inputs = case.inputs(5, 3, torch.float32, device)
+    inputs = random_operands(case, 5, 3, torch.float32, device)
     with torch.autocast(device.type, torch.bfloat16):
         outputs = case(GROUPS.to(device), 5, inputs[0].bfloat16(), *inputs[1:])
     sum(out.float().sum() for out in outputs).backward()
@@ -268,7 +316,7 @@ def test_modules_match_their_functions():
 
 @every_op
 def test_the_bits_do_not_depend_on_the_number_of_threads(case, device):
-    inputs = case.inputs(3000, 40, torch.float32, device)
+    inputs = random_operands(case, 3000, 40, torch.float32, device)
     groups = torch.rand(3000, device=device).pow(4).mul(50).long()
     before, results = torch.get_num_threads(), []
     try:

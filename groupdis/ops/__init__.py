@@ -1,6 +1,5 @@
 """Fused ops with autograd. docs/ops.md has the rules that they all follow."""
 
-from groupdis.ops import _shapes  # noqa: F401  (registers them)
 from groupdis.ops._backend import BACKENDS, backend, fast_at_bfloat16, has_kernels
 from groupdis.ops.adam import adam_
 from groupdis.ops.images import gather_images

@@ -11,8 +11,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.autograd import Function
+from torch.library import register_fake
 
 from groupdis.ops._backend import apply, draw_key, first_order_only
+from groupdis.ops._fakes import returns_nothing
 from groupdis.ops._native import kernels
 
 _activate_ = kernels.bias_activation_.default
@@ -119,3 +121,20 @@ class _Layers(Function):
             grad, of_weight = product.backward(grad, x, weight, i > 0 or needs[0], for_weight)
             grads = of_weight, of_bias if for_bias else None, *grads
         return grad, None, *grads
+
+
+register_fake(_activate_, returns_nothing)
+
+
+@register_fake(_activate_backward)
+def _fake_bias_activation_backward(
+    grad: Tensor,
+    saved: Tensor,
+    bias: Tensor,
+    slope: float,
+    dropout: float,
+    key: Tensor | None,
+    for_bias: bool,
+) -> tuple[Tensor, Tensor]:
+    of_x = torch.empty_like(saved) if slope != 1 or dropout > 0 else saved.new_empty(0)
+    return of_x, saved.new_empty(saved.shape[1] if for_bias else 0)

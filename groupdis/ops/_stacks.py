@@ -1,6 +1,6 @@
 """Whole stacks of layers on our own products, in one call each way.
 
-See csrc/ops/dense.h and csrc/ops/convolutions.h for the arguments.
+See csrc/ops/stacks for the arguments.
 """
 
 from typing import Any
@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import Function
+from torch.library import register_fake
 
 from groupdis.ops._backend import apply, draw_key, first_order_only
+from groupdis.ops._fakes import rows_like, wide_empty
 from groupdis.ops._native import kernels
 
 _dense = kernels.dense_layers.default
@@ -105,3 +107,53 @@ class _Convolutions(Function):
         )
         of_parameters = found[-len(parameters) :] if for_parameters else [None] * len(parameters)
         return found[0] if needs[0] else None, None, None, None, None, *of_parameters
+
+
+@register_fake(_dense)
+def _fake_dense_layers(
+    x: Tensor, parameters: list[Tensor], settings: list[float], keys: list[Tensor], wide: bool
+) -> tuple[Tensor, Tensor]:
+    *inner, last = (bias.shape[0] for bias in parameters[1::2])
+    taped = sum(width * (1 + (settings[2 * i] < 0)) for i, width in enumerate(inner))
+    taped += last * (settings[-2] != 1)
+    like, rows = parameters[0], x.shape[0]
+    out = wide_empty(like, rows, last) if wide else like.new_empty(rows, last)
+    return out, like.new_empty(rows * taped)
+
+
+@register_fake(_dense_backward)
+def _fake_dense_layers_backward(_: Tensor, x: Tensor, __: Tensor, *rest: Any) -> list[Tensor]:
+    parameters, (for_x, for_parameters) = rest[0], rest[-2:]
+    return [rows_like(tensor) for tensor in [x] * for_x + parameters * for_parameters]
+
+
+def _empty_images(like: Tensor, *shape: int, planar: bool = False) -> Tensor:
+    if planar or len(shape) != 4:
+        return like.new_empty(shape)
+    _, channels, height, width = shape
+    return like.new_empty_strided(shape, (height * width * channels, 1, width * channels, channels))
+
+
+@register_fake(_convs)
+def _fake_conv_layers(
+    x: Tensor,
+    parameters: list[Tensor],
+    slopes: list[float],
+    sizes: list[int],
+    rows: bool,
+    planar: bool,
+    taped: bool,
+) -> tuple[Tensor, Tensor]:
+    biases = parameters[1::2]
+    values = [bias.shape[0] * sizes[2 * i + 2] * sizes[2 * i + 3] for i, bias in enumerate(biases)]
+    shape = values[-1:] if rows else [biases[-1].shape[0], *sizes[-2:]]
+    saved = sum(values[:-1] if slopes[-1] == 1 else values) if taped else 0
+    return _empty_images(x, x.shape[0], *shape, planar=planar), x.new_empty(x.shape[0] * saved)
+
+
+@register_fake(_convs_backward)
+def _fake_conv_layers_backward(_: Tensor, x: Tensor, __: Tensor, *rest: Any) -> list[Tensor]:
+    parameters, (for_x, for_parameters) = rest[0], rest[-2:]
+    return [
+        _empty_images(tensor, *tensor.shape) for tensor in [x] * for_x + parameters * for_parameters
+    ]

@@ -2,9 +2,12 @@
 
 import torch
 from torch import Tensor
+from torch.library import register_fake
 
 from groupdis import reference
 from groupdis.ops._backend import mark_written, use_kernel
+from groupdis.ops._cases import Case, add_cases
+from groupdis.ops._fakes import returns_nothing
 from groupdis.ops._native import kernels
 
 
@@ -40,3 +43,16 @@ def adam_(
     update = kernels.adam_.default if use_kernel(weights[0]) else reference.adam_
     update(weights, grads, masters, means, squares, rate, step, *betas, epsilon, weight_decay)
     mark_written([*weights, *masters, *means, *squares])
+
+
+register_fake(kernels.adam_.default, returns_nothing)
+
+
+def _adam_case(groups: Tensor, num_groups: int | None, weight: Tensor, grad: Tensor) -> Tensor:
+    weight, grad = weight.detach().float().clone(), grad.detach().float()
+    rate, step = grad.new_tensor([0.5, 2])
+    adam_([weight], [grad], [], [grad.flip(0)], [1 + grad.square()], rate, step)
+    return weight
+
+
+add_cases(Case("adam_", [(37, 19)] * 2, _adam_case, measures=1))

@@ -2,10 +2,13 @@
 
 import torch
 from torch import Tensor
+from torch.library import register_fake
 
 from groupdis import reference
 from groupdis.ops import _checks
 from groupdis.ops._backend import mark_written, use_kernel
+from groupdis.ops._cases import Case, add_cases
+from groupdis.ops._fakes import returns_nothing
 from groupdis.ops._native import kernels
 
 _gather_ = kernels.gather_images_.default
@@ -76,3 +79,14 @@ def _expect(name: str, tensor: Tensor, shape: tuple, dtype: torch.dtype, images:
             f"gather_images: {name} must have shape {shape} and dtype {dtype}, "
             f"got {tuple(tensor.shape)} and {tensor.dtype}"
         )
+
+
+register_fake(_gather_, returns_nothing)
+
+
+def _gather_case(index: Tensor, count: int, maps: Tensor, colors: Tensor) -> Tensor:
+    images = torch.arange(count * 9 * 11, device=index.device).view(count, 1, 9, 11).mul(37).byte()
+    return gather_images(images, index, maps.detach().float(), colors.detach().float(), maps.dtype)
+
+
+add_cases(Case("gather_images", [(37, 2, 3), (37, 3)], _gather_case, measures=1))

@@ -13,6 +13,7 @@ from torch import Tensor
 from groupdis import reference
 from groupdis.ops import _checks, _library, _stacks
 from groupdis.ops._backend import fast_at_bfloat16, use_kernel
+from groupdis.ops._cases import Case, add_cases
 
 # The kernels take the slope for negative inputs, or a negative number for SiLU.
 _SLOPES = {"none": 1.0, "relu": 0.0, "leaky_relu": reference.LEAKY_SLOPE, "silu": -1.0}
@@ -254,3 +255,11 @@ def _operands(op: str, x: Tensor, layers: Sequence[Any]) -> tuple[Tensor, list[T
         names = "x" + " weight bias" * len(layers)
         x, *parameters = _checks.common_dtype(op, names, x, *parameters)
     return x, parameters
+
+
+add_cases(
+    Case("bias_activation", [(37, 19), (19,)], lambda g, n, x, b: bias_activation(x, b, "silu")),
+    Case("linear", [(37, 19), (5, 19), (5,)], lambda g, n, *x: linear(*x)),
+    Case("halving_conv", [(2, 3, 9, 8), (5, 3, 4, 4), (5,)], lambda g, n, *x: halving_conv(*x)),
+    Case("doubling_conv", [(2, 5, 4, 3), (5, 3, 4, 4), (3,)], lambda g, n, *x: doubling_conv(*x)),
+)

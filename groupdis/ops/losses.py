@@ -11,10 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import Function
+from torch.library import register_fake
 
 from groupdis import reference
 from groupdis.ops import _checks
 from groupdis.ops._backend import apply, first_order_only, use_kernel
+from groupdis.ops._cases import Case, add_cases
+from groupdis.ops._fakes import returns_nothing, rows_like, wide_empty
 from groupdis.ops._native import kernels
 
 _reconstruction = kernels.reconstruction_loss.default
@@ -157,3 +160,60 @@ class _Game(Function):
         grads, judges = _game(logits, of_judges, of_generator)[2:], len(logits) // 2
         first = [None] * judges if of_judges is None else grads[:judges]
         return *first, *([None] * judges if of_generator is None else grads[-judges:])
+
+
+def _empty_loss(logits: list[Tensor], with_grad: bool) -> list[Tensor]:
+    return [wide_empty(logits[0]), *(torch.empty_like(x) for x in logits if with_grad)]
+
+
+@register_fake(_reconstruction)
+def _fake_reconstruction_loss(
+    logits: Tensor, target: Tensor, gaussian: bool, upstream: Tensor | None, with_grad: bool
+) -> list[Tensor]:
+    return _empty_loss([logits], with_grad)
+
+
+@register_fake(_adversarial)
+def _fake_adversarial_loss(
+    real: Tensor, fake: Tensor | None, upstream: Tensor | None, with_grad: bool
+) -> list[Tensor]:
+    return _empty_loss([real] if fake is None else [real, fake], with_grad)
+
+
+@register_fake(_game)
+def _fake_adversarial_game(logits: list[Tensor], *upstream: Tensor | None) -> list[Tensor]:
+    count = len(logits) // 2 * sum(factor is not None for factor in upstream)
+    return [
+        wide_empty(logits[0]),
+        wide_empty(logits[0]),
+        *(rows_like(logits[0]) for _ in range(count)),
+    ]
+
+
+register_fake(_scale_, returns_nothing)
+
+
+def _game_case(groups: Tensor, num_groups: int | None, first: Tensor, second: Tensor) -> tuple:
+    one, other = torch.cat([first, second]).view(-1, 1), torch.cat([second, -first]).view(-1, 1)
+    return adversarial_losses([(one, other), (2 * other, one)])
+
+
+add_cases(
+    *(
+        Case(
+            kind,
+            2,
+            lambda g, n, x, target, kind=kind: reconstruction_loss(x, target, kind),
+            heading=f"reconstruction_loss, {kind}",
+        )
+        for kind in LIKELIHOODS
+    ),
+    Case(
+        "discriminator",
+        2,
+        lambda g, n, real, fake: discriminator_loss(real, fake[1:]),
+        heading="discriminator_loss",
+    ),
+    Case("generator", 1, lambda g, n, x: generator_loss(x), heading="generator_loss"),
+    Case("game", 2, _game_case, heading="adversarial_losses"),
+)

@@ -3,14 +3,19 @@
 A row's fellows are the other rows of its group.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.autograd import Function
+from torch.library import register_fake
+from torch.nn.functional import pad
 
 from groupdis import reference
 from groupdis.ops import _checks
 from groupdis.ops._backend import apply, first_order_only, use_kernel
+from groupdis.ops._cases import Case, add_cases
+from groupdis.ops._fakes import group_index, rows_like, wide_empty
 from groupdis.ops._native import kernels
 
 _pair_loss = kernels.pair_loss.default
@@ -121,3 +126,48 @@ class _Compare(Function):
         if all(grad is None for grad in grads[:3]):
             return None, None, None, None
         return _compare_backward(*grads[:3], *ctx.saved_tensors, ctx.near), None, None, None
+
+
+@register_fake(_pair_loss)
+def _fake_pair_loss(queries: Tensor, *rest: Any) -> list[Tensor]:
+    *_, upstream, for_queries, for_keys = rest
+    if upstream is None:
+        return [wide_empty(queries), wide_empty(queries)]
+    return [rows_like(queries) for _ in range(for_queries + for_keys)]
+
+
+@register_fake(_compare)
+def _fake_compare_fellows(x: Tensor, groups: Tensor, near: float, num_groups: int) -> list[Tensor]:
+    return [
+        rows_like(x),
+        wide_empty(x),
+        wide_empty(x),
+        wide_empty(x),
+        group_index(groups, num_groups),
+    ]
+
+
+register_fake(_compare_backward, lambda *arguments: rows_like(arguments[3]))
+
+
+def _cosine_case(groups: Tensor, num_groups: int | None, *codes: Tensor) -> PairLoss:
+    # A further column, since the cosine of single numbers has no gradient to compare.
+    queries, keys = (pad(x, (0, 1), value=1) for x in codes)
+    return pair_loss(queries, keys, groups, "cosine", 3, balanced=False)
+
+
+_pair_case = partial(Case, heading="pair_loss", measures=1, quadratic=True, cancels=True)
+add_cases(
+    Case(
+        "compare_fellows",
+        1,
+        lambda g, n, x: compare_fellows(x, g, 0.7, n),
+        measures=1,
+        grouped=True,
+    ),
+    _pair_case(
+        "pairs_dot", 2, lambda g, n, q, k: pair_loss(q, k, g, "dot", 0.3, "uniform"), grouped=True
+    ),
+    _pair_case("pairs_distance", 2, lambda g, n, q, k: pair_loss(q, k, g, "distance", 0.02)),
+    _pair_case("pairs_cosine", 2, _cosine_case),
+)

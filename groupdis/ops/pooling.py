@@ -1,14 +1,18 @@
 """Pooling over groups. The arithmetic is in csrc/math/pooling.h."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import Function
+from torch.library import register_fake
 
 from groupdis import reference
 from groupdis.ops import _checks
 from groupdis.ops._backend import apply, first_order_only, use_kernel
+from groupdis.ops._cases import Case, add_cases
+from groupdis.ops._fakes import group_index, rows_like, wide_empty
 from groupdis.ops._native import kernels
 
 _mean = kernels.group_mean.default
@@ -100,3 +104,57 @@ class _PoolGaussians(Function):
         first_order_only("pool_gaussians")
         grads = _pool_backward(grad_mu, grad_logvar, *ctx.saved_tensors, ctx.product)
         return *grads, None, None, None
+
+
+@register_fake(_mean)
+def _fake_group_mean(
+    z: Tensor, groups: Tensor, num_groups: int, leave_out: bool
+) -> tuple[Tensor, Tensor]:
+    return rows_like(z), group_index(groups, num_groups)
+
+
+@register_fake(_mean_backward)
+def _fake_group_mean_backward(grad: Tensor, index: Tensor, leave_out: bool) -> Tensor:
+    return rows_like(grad)
+
+
+@register_fake(_pool)
+def _fake_pool_gaussians(
+    mu: Tensor, logvar: Tensor, groups: Tensor, num_groups: int, product: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    pooled = partial(wide_empty, mu, num_groups, mu.shape[1])
+    return pooled(), pooled(), group_index(groups, num_groups)
+
+
+@register_fake(_pool_backward)
+def _fake_pool_gaussians_backward(_: Tensor, __: Tensor, mu: Tensor, *rest: object) -> tuple:
+    return rows_like(mu), rows_like(mu)
+
+
+add_cases(
+    Case(
+        "group_mean",
+        1,
+        lambda g, n, z: group_mean(z, g, n),
+        grouped=True,
+        twice_differentiable=True,
+    ),
+    Case(
+        "leave_out",
+        1,
+        lambda g, n, z: group_mean(z, g, n, leave_out=True),
+        heading="group_mean",
+        grouped=True,
+        twice_differentiable=True,
+    ),
+    *(
+        Case(
+            rule,
+            2,
+            lambda g, n, mu, logvar, rule=rule: pool_gaussians(mu, logvar, g, rule, n),
+            heading=f"pool_gaussians, {rule}",
+            grouped=True,
+        )
+        for rule in RULES
+    ),
+)

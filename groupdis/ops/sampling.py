@@ -4,10 +4,13 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.autograd import Function
+from torch.library import register_fake
 
 from groupdis import reference
 from groupdis.ops import _checks
 from groupdis.ops._backend import apply, draw_key, first_order_only, use_kernel
+from groupdis.ops._cases import Case, add_cases
+from groupdis.ops._fakes import group_index, rows_like, wide_empty
 from groupdis.ops._native import kernels
 
 _sample = kernels.sample.default
@@ -165,3 +168,57 @@ class _Sample(Function):
         grads = _sample_backward(*upstream, *ctx.saved_tensors, *ctx.pooling, for_noise, for_prior)
         of_prior = grads[-2] if needs[3] else None, grads[-1] if needs[4] else None
         return *grads[:2], grads[2] if for_noise else None, *of_prior, None, None, None, None
+
+
+@register_fake(_sample)
+def _fake_sample(
+    mu: Tensor,
+    logvar: Tensor,
+    source: Tensor,
+    prior_mu: Tensor | None,
+    prior_logvar: Tensor | None,
+    groups: Tensor | None,
+    group_dims: int,
+    num_groups: int,
+    leave_out: bool,
+) -> list[Tensor]:
+    parts = [wide_empty(mu), wide_empty(mu), rows_like(mu), rows_like(mu)] if leave_out else []
+    drawn = [] if source.is_floating_point() else [rows_like(mu)]
+    index = [] if groups is None else [group_index(groups, num_groups)]
+    return [rows_like(mu), wide_empty(mu, mu.shape[0]), *parts, *drawn, *index]
+
+
+@register_fake(_sample_backward)
+def _fake_sample_backward(*arguments: Any) -> list[Tensor]:
+    mu, *_, for_noise, for_prior = arguments[4:]
+    return [rows_like(mu) for _ in range(2 + for_noise + 2 * for_prior)]
+
+
+def _prior_case(groups: Tensor, num_groups: int | None, *x: Tensor) -> tuple:
+    return reparameterize(x[0], x[1], x[2], prior_mu=x[3], prior_logvar=x[4])
+
+
+def _fellows_case(groups: Tensor, num_groups: int | None, *x: Tensor) -> tuple:
+    mu, logvar, noise, prior_mu, prior_logvar = x
+    prior = {"prior_mu": prior_mu, "prior_logvar": prior_logvar}
+    return sample_fellows(mu, logvar, groups, mu.shape[1] // 3, num_groups, noise, **prior)
+
+
+add_cases(
+    Case("reparameterize", 3, lambda g, n, *x: reparameterize(*x)),
+    Case("reparameterize_prior", 5, _prior_case, heading="reparameterize"),
+    Case(
+        "sample_pool",
+        3,
+        lambda g, n, mu, lv, noise: sample_pool(mu, lv, g, (mu.shape[1] + 1) // 2, n, noise),
+        grouped=True,
+    ),
+    Case("sample_fellows", 5, _fellows_case, measures=2, grouped=True),
+    Case(
+        "sample_fellows_without_prior",
+        [(37, 19)] * 3,
+        lambda g, n, mu, lv, noise: sample_fellows(mu, lv, g, 7, n, noise),
+        heading="sample_fellows",
+        measures=2,
+    ),
+)

@@ -6,10 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import Function
+from torch.library import register_fake
 
 from groupdis import reference
 from groupdis.ops import _checks
 from groupdis.ops._backend import first_order_only, mark_written, use_kernel
+from groupdis.ops._cases import Case, add_cases
+from groupdis.ops._fakes import returns_nothing, rows_like
 from groupdis.ops._native import kernels
 
 _standardize = kernels.standardize.default
@@ -79,3 +82,21 @@ class _Standardize(Function):
         if grad is None:
             return None, None
         return _standardize_backward(grad, *ctx.saved_tensors, ctx.epsilon), None
+
+
+register_fake(_standardize, lambda x, epsilon: rows_like(x))
+register_fake(_standardize_backward, lambda grad, x, epsilon: rows_like(x))
+register_fake(_track_, returns_nothing)
+
+
+def _tracking_case(groups: Tensor, num_groups: int | None, *operands: Tensor) -> tuple:
+    mu, logvar, state = operands
+    signal, noise, mask = (row.exp() for row in reference.widened(state.detach()))
+    track_signal_(signal, noise, mask, mu, logvar, [12, 7], 0.3, 0.5, 2.0)
+    return signal, noise, mask
+
+
+add_cases(
+    Case("standardize", 1, lambda g, n, x: standardize(x, 0.1), cancels=True, mixes_groups=True),
+    Case("track_signal_", [(37, 19), (37, 19), (3, 19)], _tracking_case, measures=3),
+)

@@ -7,9 +7,16 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.ops.cases import CASES, DTYPES, assert_matches_float64
+from groupdis import doctor
+from tests.ops.cases import (
+    DTYPES,
+    MATRIX_CASES,
+    affordable_rows,
+    assert_matches_float64,
+    random_operands,
+)
 
-every_op = pytest.mark.parametrize("case", CASES, ids=str)
+every_op = pytest.mark.parametrize("case", MATRIX_CASES, ids=str)
 SHAPES = [(0, 5), (4, 0), (1, 1), (31, 33), (33, 31), (1025, 3), (3, 1025), (70, 16)]
 
 
@@ -17,9 +24,11 @@ SHAPES = [(0, 5), (4, 0), (1, 1), (31, 33), (33, 31), (1025, 3), (3, 1025), (70,
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_sizes(case, dtype, device):
     for rows, width in SHAPES:
-        rows = case.rows(rows)
+        rows = affordable_rows(case, rows)
         groups = torch.randint(5, (rows,), device=device)
-        assert_matches_float64(partial(case, groups, 7), case.inputs(rows, width, dtype, device))
+        assert_matches_float64(
+            partial(case, groups, 7), random_operands(case, rows, width, dtype, device)
+        )
 
 
 LAYOUTS = {
@@ -36,9 +45,9 @@ LAYOUTS = {
 def test_layouts(case, layout, device):
     groups = torch.randint(4, (38,), device=device)[::2]
     for changed in range(case.operands):
-        inputs = case.inputs(19, 11, torch.float32, device)
+        inputs = random_operands(case, 19, 11, torch.float32, device)
         inputs[changed] = LAYOUTS[layout](inputs[changed].detach()).requires_grad_()
-        typical = case.cancelling * (layout == "expanded_rows")
+        typical = float(case.cancels and layout == "expanded_rows")
         assert_matches_float64(partial(case, groups, 4), inputs, least_typical=typical)
 
 
@@ -46,13 +55,13 @@ def test_layouts(case, layout, device):
 def test_gradient_of_a_plain_sum(case, device):
     """Such a gradient arrives expanded from one number, and leaves the other outputs unused."""
     groups = torch.randint(3, (9,), device=device)
-    inputs = case.inputs(9, 5, torch.float32, device)
+    inputs = random_operands(case, 9, 5, torch.float32, device)
     for used in range(len(case(groups, 3, *inputs))):
 
         def total(*operands, used=used):
             return (case(groups, 3, *operands)[used].sum() + 0 * sum(x.sum() for x in operands),)
 
-        assert_matches_float64(total, inputs, least_typical=case.cancelling)
+        assert_matches_float64(total, inputs, least_typical=float(case.cancels))
 
 
 GROUPINGS = {
@@ -64,21 +73,19 @@ GROUPINGS = {
     "extreme_ids": lambda n: (torch.tensor([-(2**63), 2**63 - 1, 0])[torch.arange(n) % 3], None),
     "int32": lambda n: (torch.randint(9, (n,), dtype=torch.int32), 9),
 }
-POOLING = {"group_mean", "sample_pool", "product", "average", "leave_out", "sample_fellows"}
-POOLING = [c for c in CASES if c.name in POOLING | {"compare_fellows", "pairs_dot"}]
 
 
-@pytest.mark.parametrize("case", POOLING, ids=str)
+@pytest.mark.parametrize("case", [case for case in MATRIX_CASES if case.grouped], ids=str)
 @pytest.mark.parametrize("grouping", GROUPINGS)
 def test_groupings(case, grouping, device):
-    for rows in (0, 40, case.rows(700)):
+    for rows in (0, 40, affordable_rows(case, 700)):
         groups, num_groups = GROUPINGS[grouping](rows)
-        inputs = case.inputs(rows, 9, torch.float32, device)
+        inputs = random_operands(case, rows, 9, torch.float32, device)
         assert_matches_float64(partial(case, groups.to(device), num_groups), inputs)
 
 
 @given(
-    case=st.sampled_from(CASES),
+    case=st.sampled_from(MATRIX_CASES),
     ids=st.lists(st.integers(-3, 40), max_size=300),
     width=st.integers(1, 70),
     seed=st.integers(0, 99),
@@ -86,7 +93,7 @@ def test_groupings(case, grouping, device):
 def test_any_ids_and_width(case, ids, width, seed):
     torch.manual_seed(seed)
     groups = torch.tensor(ids, dtype=torch.long)
-    assert_matches_float64(partial(case, groups, None), case.inputs(len(ids), width))
+    assert_matches_float64(partial(case, groups, None), random_operands(case, len(ids), width))
 
 
 @every_op
@@ -94,9 +101,13 @@ def test_any_ids_and_width(case, ids, width, seed):
 def test_nan_goes_through(case, dtype, device):
     groups = torch.tensor([0, 1, 0, 1], device=device)
     for poisoned in range(case.operands):
-        inputs = case.inputs(4, 9, dtype, device)
+        inputs = random_operands(case, 4, 9, dtype, device)
         inputs[poisoned].data[2, 8] = torch.nan
         outputs = case(groups, 2, *inputs)
         assert any(out.isnan().any() for out in outputs)
         apart = all(out[1].isfinite().all() for out in outputs if out.ndim)
-        assert apart or case.name == "standardize", "it crossed groups"
+        assert apart or case.mixes_groups, "it crossed groups"
+
+
+def test_the_doctor_finds_every_case_right(device):
+    assert [line for line, passed in doctor.check_on(device) if not passed] == []
