@@ -8,6 +8,7 @@ import subprocess
 import sys
 from importlib.util import find_spec
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -121,4 +122,5 @@ PAGES = [
 def test_the_docs_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
-    exec(re.sub(r"(?<=steps)( ?= ?)\d+", r"\g<1>3", code), {})
+    with mock.patch.dict(groupdis.METHODS):
+        exec(re.sub(r"(?<=steps)( ?= ?)\d+", r"\g<1>3", code), {"__name__": "docs"})

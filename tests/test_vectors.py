@@ -5,8 +5,10 @@ import json
 import numpy as np
 import pytest
 import torch
+from click.testing import CliRunner
 
 import groupdis
+from examples import pretrained_features
 from groupdis import METHODS
 from tests.test_cli import run
 from tests.test_own_networks import assert_onnx_agrees
@@ -65,3 +67,23 @@ def test_every_method_that_needs_no_warp_takes_them(method, precision, device):
 def test_bad_vectors_are_named(vectors, how, message):
     with pytest.raises(ValueError, match=message):
         groupdis.train(vectors, GROUPS, **how)
+
+
+def test_the_examples_linear_erasure_gives_all_groups_one_mean():
+    few = groupdis.load_images(CAUSES[:36] @ generator.normal(size=(4, 4)), GROUPS[:36])
+    left = pretrained_features.erased(few, few.images()).view(3, 12, 4)
+    torch.testing.assert_close(left.mean(1), few.images().mean(0).expand(3, 4), atol=1e-4, rtol=0)
+    assert torch.linalg.matrix_rank(left.flatten(0, 1) - left.mean((0, 1)), atol=1e-3) == 2
+
+
+def test_the_example_compares_three_kinds_of_features(tmp_path, monkeypatch):
+    monkeypatch.setattr(pretrained_features, "Pretrained", lambda name: torch.nn.Flatten())
+    for name, rows in [("train", slice(300)), ("test", slice(300, 420))]:
+        images = generator.random((1200, 4, 4))[rows]
+        np.savez(
+            tmp_path / name, images=images, groups=GROUPS[rows], view=np.arange(1200)[rows] % 3
+        )
+    files = [str(tmp_path / f"{name}.npz") for name in ("train", "test")]
+    printed = CliRunner().invoke(pretrained_features.main, [*files, "--steps=2"]).output
+    assert "| features | view_from_instance | group_from_instance |" in printed
+    assert all(f"| {name} | 0." in printed for name in ("raw", "LEACE", "groupdis"))

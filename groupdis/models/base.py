@@ -22,8 +22,8 @@ from groupdis.nn import Decoder, Encoder, Network, own
 from groupdis.nn.scaler import Scaler
 
 NETWORK = Network(channels=(16, 32, 64), hidden=(256,), activation="silu")
-# The squared errors of a vector's standardised values are summed as if there were this many. With
-# fewer the codes stay empty, and with more the terms that keep them apart count for too little.
+# The squared errors of a vector's standardised values are summed as if there were this many, so
+# that they weigh the same against the other terms whatever its length.
 VECTOR_VALUES = 512
 
 Phase = Callable[[Any], Losses]
