@@ -22,16 +22,15 @@ PathLike = str | os.PathLike
 # How each kind of file that we write begins.
 _SIGNATURES = {
     ".json": rb'\A\{\s*("written_by": "groupdis"|"format": \d+,\s*"model": "\w+",\s*"arguments")',
-    ".html": rb"<title>groupdis report: ",
+    ".html": rb"\A<!doctype html>.{0,300}<title>groupdis report: ",
     ".png": rb"tEXtSoftware\x00groupdis",
     ".jpg": rb"\xff\xfe\x00.groupdis",
-    ".csv": rb'\A"path",("group",)?"(instance|z)_0"',
+    ".csv": rb'\A"path",("group",)?("(instance|group|z)_\d+",?)+\r\n',
     ".onnx": rb"\A\x08.\x12\x08groupdis",
     ".safetensors": rb'"crc32":"[0-9a-f]{8}"',
 }
 _SIGNATURES[".jpeg"] = _SIGNATURES[".jpg"]
 _SCORES_OF_FORMAT_1 = rb'\A\{\s*("losses": \{\s*"step"|"verdicts")'
-_ARRAYS_OF_CODES = [{"instance.npy", "group.npy", "paths.npy"}, {"z.npy", "paths.npy"}]
 
 
 def as_path(path: PathLike) -> Path:
@@ -42,7 +41,7 @@ def _matches(path: Path, signature: bytes | None) -> bool:
     if signature is None or not path.is_file():
         return False
     with path.open("rb") as file:
-        return re.search(signature, file.read(1024), re.DOTALL) is not None
+        return re.search(signature, file.read(1 << 16), re.DOTALL) is not None
 
 
 def is_ours(path: Path) -> bool:
@@ -52,7 +51,7 @@ def is_ours(path: Path) -> bool:
         return True
     if suffix == ".npz" and zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
-            return set(archive.namelist()) - {"groups.npy"} in _ARRAYS_OF_CODES
+            return archive.comment == WRITER.encode()
     # Runs of format 1 did not sign their scores and figures, but the files beside them tell.
     if path.name == METRICS:
         return _matches(path, _SCORES_OF_FORMAT_1) and holds_results(path.parent)
@@ -84,7 +83,7 @@ def replacing(path: Path, overwrite: bool = False) -> Iterator[BinaryIO]:
     target = path.resolve()  # a link stays one
     partial = target.with_name(f".{secrets.token_hex(8)}{PARTIAL}")
     try:
-        with partial.open("xb") as file:
+        with partial.open("xb+") as file:
             with suppress(OSError):  # there may be no old file, or no modes on this file system
                 shutil.copymode(target, partial)
             yield file

@@ -3,13 +3,14 @@
 import csv
 import io
 import re
+import zipfile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from groupdis._boundary import boundary
-from groupdis._files import PathLike, replacing
+from groupdis._files import WRITER, PathLike, replacing
 from groupdis.data import as_image_set
 from groupdis.models import Model
 from groupdis.training import load, results
@@ -45,6 +46,8 @@ def write_codes(path: Path, arrays: dict[str, np.ndarray], overwrite: bool = Fal
     with replacing(path, overwrite) as file:
         if path.suffix.lower() != ".csv":
             np.savez(file, **arrays)  # type: ignore[arg-type]
+            with zipfile.ZipFile(file, "a") as archive:
+                archive.comment = WRITER.encode()
             return
         text = {"path": [_as_text(name, "./") for name in arrays["paths"].tolist()]}
         if "groups" in arrays:

@@ -26,10 +26,10 @@ def as_rgb(images: Tensor) -> Tensor:
 
 def grid(rows: Sequence[Tensor]) -> Image.Image:
     """Lay out rows of images (N, C, H, W) in [0, 1], with grey lines between."""
-    cells = torch.stack([as_rgb(row.cpu().float()) for row in rows])
-    cells = torch.nn.functional.pad(cells, (1, 1, 1, 1), value=0.25)
+    cells = torch.stack([as_rgb(row.cpu().float()).mul(255).round_().byte() for row in rows])
+    cells = torch.nn.functional.pad(cells, (1, 1, 1, 1), value=64)
     sheet = cells.permute(0, 3, 1, 4, 2).flatten(2, 3).flatten(0, 1)
-    picture = Image.fromarray(sheet.mul(255).round().byte().numpy())
+    picture = Image.fromarray(sheet.numpy())
     zoom = 2 if max(cells.shape[3:]) < 48 else 1
     return picture.resize((picture.width * zoom, picture.height * zoom), Image.Resampling.NEAREST)
 

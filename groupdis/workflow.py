@@ -5,7 +5,7 @@ import json
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -70,7 +70,7 @@ def train(
         options["init"] = str(as_path(options["init"]).absolute())
     with claimed(run, resume):
         options = (runs.remembered(run) if run and resume else {}) | options
-        labels = {"groups": groups, "factors": factors or None}
+        labels = {"groups": groups, "factors": factors}
         trainer, training, validation = _prepare(data, labels, options, run, resume, progress)
         trainer.notes["options"] = _memorable(options)
         if fit(trainer, run, resume, progress, tensorboard, validation) and run and report:
@@ -153,6 +153,10 @@ def _arguments(options: dict[str, Any]) -> dict[str, Any]:
     return arguments
 
 
+def _method_of(model: Model) -> str:
+    return method_of(type(model).__name__, model.arguments)
+
+
 def _starting_model(options: dict[str, Any], run: Path | None, resume: bool) -> Model | None:
     """Return the model that `init` names. It decides the method and the networks."""
     if (init := options.get("init")) is None:
@@ -161,8 +165,10 @@ def _starting_model(options: dict[str, Any], run: Path | None, resume: bool) -> 
     own = {r: given.pop(r) for r in ("encoder", "decoder") if isinstance(given.get(r), nn.Module)}
     if run and resume and runs.has_checkpoint(run):
         model = runs.rebuilt(run, **own)
+    elif isinstance(init, Model):
+        model, given = copy.deepcopy(init), given | own
     else:
-        model = copy.deepcopy(init) if isinstance(init, Model) else runs.load(init, **own)
+        model = runs.load(init, **own)
     if "fit_flow" in given and "fit_flow" in model.arguments:
         model.arguments["fit_flow"] = given.pop("fit_flow")
     if options.get("train_encoder"):
@@ -173,9 +179,7 @@ def _starting_model(options: dict[str, Any], run: Path | None, resume: bool) -> 
         given["encoder"] = (model.arguments["encoder"] or {}) | {"timm": name.removeprefix("timm/")}
     differing = [name for name, value in given.items() if model.arguments.get(name) != value]
     differing += ["width"] * ("width" in options)
-    if (method := METHODS.get(options.get("model", ""))) and method.model_name != type(
-        model
-    ).__name__:
+    if (name := options.get("model")) in METHODS and name != _method_of(model):
         differing.append("model")
     if differing:
         raise ValueError(f"init keeps the model as it is, so its {differing[0]} cannot be changed")
@@ -195,9 +199,7 @@ def _prepare(
     All that can be refused is, before pixels are read.
     """
     start, hold_out = _starting_model(options, run, resume), options.get("hold_out", "auto")
-    name = options.get("model") or (
-        method_of(type(start).__name__, start.arguments) if start else "aae"
-    )
+    name = options.get("model") or (_method_of(start) if start else "aae")
     arguments, how = {} if start else _arguments(options), _picked(options, _RECIPE)
     how["augment"] = _switch("augment", how.get("augment"))
 
@@ -216,6 +218,8 @@ def _prepare(
         like: Any = start
         if run and resume:
             preparation, columns = runs.how_read(run, runs.read_config(run))
+            # Format 1 knew no splits, and its batches must stay the same.
+            columns = replace(columns, splits=not (preparation and preparation.format_1))
             like = SimpleNamespace(preparation=preparation, columns=columns)
         elif run and is_path(data):
             require_apart(run, as_path(data))
@@ -229,8 +233,6 @@ def _prepare(
     recipe = plan(data if start is None else as_image_set(data, start))
     recipe.choices = {"hold out": data.hold_out(hold_out)} | recipe.choices
     trainer, (training, validation) = recipe.trainer(), data.split(by=hold_out)
-    if is_path(options.get("init")) and not (run and resume and runs.has_checkpoint(run)):
-        trainer.seen_before = runs.read_seen(Path(options["init"]))
     if progress:
         held = f"Read {data.describe()}. Held out: {validation.describe(briefly=True)}."
         say("\n".join([held, *data.details(), f"Network: {trainer.model.describe()}."]))

@@ -156,7 +156,11 @@ def test_init_goes_on_from_a_runs_weights(archive, tmp_path):
     }
     torch.testing.assert_close(still.encode(SMALL), first.encode(SMALL))
     untouched = copy.deepcopy(first)
-    assert not same_weights(train(init=first), first)
+    assert not same_weights(second := train(init=first), first)
+    assert len(second.seen) == len(SMALL)
+    for name, other in [("model", "mlvae"), ("encoder", torch.nn.Flatten())]:
+        with pytest.raises(ValueError, match=f"its {name} cannot be changed"):
+            train(init=first, **{name: other})
     assert same_weights(first, untouched)
 
     flags = "train", archive, "--steps", 2, "--out", tmp_path / "second"

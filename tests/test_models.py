@@ -218,6 +218,8 @@ def test_transitions_chain_and_take_an_action_per_row():
     torch.testing.assert_close(
         model.transition(z, torch.tensor([3, 11]))[1], model.transition(z, 11)[1]
     )
+    assert not model.transition(z, 3).requires_grad
+    assert model.transition(z.clone().requires_grad_(), 3).requires_grad
     assert not torch.allclose(model.transition(z, 3), model.transition(z, 11))
     with pytest.raises(IndexError, match=r"action 12 is outside \[0, 12\)"):
         model.transition(z, 12)

@@ -62,6 +62,14 @@ def test_every_model_trains_saves_and_loads_them(method, precision, frozen, devi
     assert same_weights(model, state), "encoding changed BatchNorm's statistics"
 
 
+def test_an_encoder_that_works_in_place_changes_nobodys_images():
+    model = GroupAAE((1, 14, 14), encoder=nn.Sequential(nn.Threshold(2, -5, True), nn.Flatten()))
+    images = SMALL / 255
+    model.encode(images)
+    assert model.phases()[0](groupdis.data.GroupBatch(images, GROUPS))["reconstruction"] > 0
+    assert torch.equal(images, SMALL / 255)
+
+
 def test_a_frozen_part_stays_as_it_is():
     own = encoder()
     own[:2].requires_grad_(False)
@@ -144,6 +152,8 @@ def test_calling_a_model_encodes_with_gradients():
     model = GroupAAE((1, 14, 14), encoder=encoder()).eval()
     codes = model(SMALL[:4])
     torch.testing.assert_close(codes, model.encode(SMALL[:4]))
+    swapped = model.decode(codes.instance, codes.group[:1])
+    torch.testing.assert_close(model.swap(SMALL[:4], SMALL[:1]), swapped)
     codes.group.sum().backward()
     assert model.encoder.module[0].weight.grad.any()
 

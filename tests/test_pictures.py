@@ -208,6 +208,39 @@ def test_one_scale_serves_a_whole_set_and_later_images(tmp_path, capsys):
         load_images(tmp_path, bits=16)
 
 
+def test_a_hot_pixel_does_not_set_the_scale():
+    images = [at_depth(RAMP, 12) for _ in range(3)]
+    images[1][0, 0] = 65535
+    with pytest.warns(UserWarning, match="values of item 1 .* are clipped"):
+        np.testing.assert_array_equal(pixels(images)[0, 0], RAMP)
+    with pytest.warns(UserWarning, match="3 images come out nearly black.* item 3"):
+        load_images([images[0]] * 3 + [at_depth(RAMP, 16)])
+
+
+def test_a_transparent_level_lies_on_the_background(tmp_path):
+    Image.fromarray(at_depth(RAMP, 16)).save(tmp_path / "a.png", transparency=0)
+    assert pixels(tmp_path / "a.png")[0, 0, 0, :2].tolist() == [255, 2]
+
+
+def test_an_item_is_read_as_it_was_when_it_was_given(tmp_path):
+    class Refilled:
+        buffer = np.zeros((4, 4), np.uint8)
+
+        def __len__(self):
+            return 3
+
+        def __getitem__(self, position):
+            self.buffer[:] = position
+            return self.buffer
+
+    assert pixels(Refilled())[:, 0, 0, 0].tolist() == [0, 1, 2]
+    Image.fromarray(RAMP).save(path := tmp_path / "a.png")
+    with Image.open(path) as opened:
+        path.unlink()
+        Image.new("L", (4, 4)).save(path)
+        np.testing.assert_array_equal(pixels([opened])[0, 0], RAMP)
+
+
 def drawing(level):
     values = np.full((16, 16, 4), level, np.uint8)
     values[..., 3] = 255 * np.eye(16)

@@ -63,8 +63,10 @@ def test_an_unfinished_run_of_format_1_resumes(name, tmp_path):
     for code, expected in json.loads((folder / "codes.json").read_text())[name].items():
         np.testing.assert_allclose(codes[code], expected, atol=1e-5)
     arguments = json.loads((folder / "arguments.json").read_text())[name]
+    # Its release took no notice of a split.
+    np.savez(tmp_path / "data.npz", **np.load(folder / "data.npz"), split=["train", "test"] * 12)
     how = {"model": name, "arguments": arguments, "resume": True, "report": False}
-    groupdis.train(folder / "data.npz", out=run, **how)
+    groupdis.train(tmp_path / "data.npz", out=run, **how)
     after = runs.read_tensors(run / runs.STATE)
     assert after.keys() == before.keys()
     assert after["count/decoder"] == after["steps_done"] == 6

@@ -172,8 +172,26 @@ def test_users_name_their_own_columns(root, tmp_path):
         assert groupdis.encode(tmp_path, data)["groups"].tolist() == list("aaabbb")
 
 
-def test_a_datasets_own_split_is_kept(tmp_path):
-    paths = [f"{part}/{path}" for part in ("Test", "train") for path in PATHS]
+def test_rows_without_suffixes_or_last_cells_do_not_slip(root):
+    (root / "list.csv").write_text('path,group,n\n0,a,"x\n1,a,y\n2,b,z"\n3,b,w')
+    with pytest.raises(ValueError, match="line 2: a cell runs on to line 4"):
+        load_images(root / "list.csv")
+    (root / "list.csv").write_text("path,group,n\na/0.png,a,1\na/1.png,2")
+    with pytest.warns(UserWarning, match="line 3: there are fewer cells"):
+        load_images(root / "list.csv")
+
+
+def test_values_that_would_be_lost_are_not():
+    assert UNKNOWN not in as_factor("region", ["EU", "NA"], "classes")
+    days = as_factor("day", np.array(["2024-01-01", "NaT", "2025-01-01"], "datetime64[D]"))
+    assert days.isnan()[:, 0].tolist() == [False, True, False]
+    with pytest.warns(UserWarning, match="'time' varies too little"):
+        as_factor("time", 1.7e9 + np.arange(4.0))
+
+
+@pytest.mark.parametrize("parts", [("Test", "train"), ("seg_test", "seg_train")])
+def test_a_datasets_own_split_is_kept(parts, tmp_path):
+    paths = [f"{part}/{path}" for part in parts for path in PATHS]
     folder = save_images(tmp_path / "data", paths)
     rows = [f"data/{path},{path.split('/')[1]},{path.split('/')[0]}" for path in paths]
     (tmp_path / "list.csv").write_text("\n".join(["path,group,split", *rows]))
@@ -182,7 +200,10 @@ def test_a_datasets_own_split_is_kept(tmp_path):
         assert training.group_labels == held.group_labels == list("aaabbb")
         assert torch.equal(held.images(), IMAGES[:6])
         assert not images.factors
-    save_images(folder, ["extra/0.png"])
+
+
+def test_one_such_name_among_groups_is_no_split(tmp_path):
+    folder = save_images(tmp_path / "data", ["train/a/0.png", "test/a/0.png", "extra/0.png"])
     with pytest.raises(ValueError, match="look like a split, but extra like groups"):
         load_images(folder)
     toys = save_images(tmp_path / "toys", ["car/a/0.png", "train/a/0.png"])
@@ -194,6 +215,8 @@ def test_a_dataset_with_two_labels_must_name_its_group():
     dataset = TensorDataset(IMAGES, labels, groups)
     with pytest.raises(ValueError, match="group_column=2"):
         load_images(dataset)
+    with pytest.raises(ValueError, match="positions"):
+        load_images([(image, 0, {"group": 1}) for image in IMAGES])
     assert torch.equal(load_images(dataset, group_column=2).groups, groups)
     assert torch.equal(load_images(dataset, groups).groups, groups)
     items = [{"image": image, "who": who} for image, who in zip(IMAGES, groups, strict=True)]

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from click.testing import CliRunner
+from torch.utils.data import TensorDataset
 
 import groupdis
 from examples import pretrained_features
@@ -47,7 +48,7 @@ def test_every_method_that_needs_no_warp_takes_them(method, precision, device):
         with pytest.raises(ValueError, match="cannot be used on vectors"):
             groupdis.train(VECTORS, GROUPS, **how)
         return
-    model = groupdis.train(torch.tensor(VECTORS), GROUPS, **how)
+    model = groupdis.train(TensorDataset(torch.tensor(VECTORS), torch.tensor(GROUPS)), **how)
     codes = groupdis.encode(model, VECTORS)
     made = model.decode(*(codes[name] for name in model.code_dims)).cpu().numpy()
     np.testing.assert_allclose(made.mean(0), VECTORS.mean(0), rtol=0.1)

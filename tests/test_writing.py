@@ -92,6 +92,18 @@ def test_a_users_file_is_replaced_only_when_asked(command, out, name, saved, pho
         run(*arguments)  # now it is ours
 
 
+def test_codes_that_a_user_has_saved_or_added_to_are_theirs(saved, photos, tmp_path):
+    np.savez(tmp_path / "a.npz", **groupdis.encode(saved, photos))
+    run("encode", saved, photos, "--out", tmp_path / "a.csv")
+    (tmp_path / "a.csv").write_bytes((tmp_path / "a.csv").read_bytes().replace(b"\r", b',"x"\r'))
+    for name in ("a.npz", "a.csv"):
+        assert "did not write" in run("encode", saved, photos, "--out", tmp_path / name, status=1)
+    with pytest.warns(UserWarning, match="a picture that groupdis drew"):
+        groupdis.load_images(saved / "swap_grid.png")
+    flags = "--out", saved, "--resume", "--fit", "pad"
+    assert "its fit was auto and is now pad" in run("train", photos, *flags, status=1)
+
+
 def test_a_full_disk_keeps_the_old_file(saved, photos, tmp_path, monkeypatch):
     arguments = "swap", saved, photos / "a/00.png", photos / "b/01.png", "--out", tmp_path / "a.png"
     run(*arguments)
@@ -171,7 +183,7 @@ def test_what_cannot_fit_is_refused_before_any_work(flags, photos, tmp_path, mon
     model = "context" if flags[0] == "--batch-size" else "aae"
     printed = run("train", photos, "--out", tmp_path / "run", "--model", model, *flags, status=1)
     assert "and 1.0 GB is free" in printed
-    assert "--image-size, --batch-size or the codes' sizes" in printed
+    assert "--image-size, --batch-size, --width or the codes' sizes" in printed
     assert not list(tmp_path.iterdir())
 
 

@@ -19,7 +19,7 @@ from groupdis.data.preparation import Preparation
 from groupdis.data.readers import Run
 from groupdis.data.survey import Survey
 
-_VERSION = b"2"  # of how images are decoded and surveyed
+_VERSION = b"3"  # of how images are decoded and surveyed
 
 
 def folder() -> Path:

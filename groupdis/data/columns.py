@@ -9,3 +9,4 @@ class Columns:
     group: str | int | None = None  # for a Dataset, a key or a position in its items
     kinds: dict[str, str] = field(default_factory=dict)  # "classes" or "numbers", by factor
     circular: dict[str, float] = field(default_factory=dict)  # the periods of such factors
+    splits: bool = True  # folders or a column that look like a split are one

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
+from groupdis._files import WRITER
 from groupdis.data import metadata
 
 MAX_PIXELS = 80_000_000
@@ -29,6 +30,7 @@ class Picture(NamedTuple):
     orientation: int = 1
     inverted: bool = False  # zero is white
     frames: bool = False  # the file has more than this one
+    ours: bool = False  # groupdis drew it
 
 
 def from_file(path: str, needed: int, by_pillow: bool = False) -> Picture:
@@ -78,9 +80,9 @@ def _decoded(image: Any, path: str, needed: int, by_pillow: bool) -> Picture:
     picture = from_pillow(image, by_pillow)
     # A camera's MPO is a JPEG with a preview attached.
     frames = image.format != "MPO" and getattr(image, "is_animated", False)
-    return picture._replace(
-        size=size if image.format in ("JPEG", "MPO") else picture.size, frames=frames
-    )
+    signer = image.info.get("Software") or image.info.get("comment")
+    picture = picture._replace(frames=frames, ours=signer in (WRITER, WRITER.encode()))
+    return picture._replace(size=size) if image.format in ("JPEG", "MPO") else picture
 
 
 def _deep_colours(image: Any, path: str) -> Picture | None:
@@ -141,7 +143,11 @@ def from_pillow(image: Image.Image, by_pillow: bool = False) -> Picture:
         inverted = getattr(image, "tag_v2", {}).get(_PHOTOMETRIC) == _WHITE_IS_ZERO
         values = as_integers(values) if image.mode == "F" else values
         values = values.astype(np.uint16) if image.format == "PPM" else values
-        return Picture(values, values.shape[1:], None, number, inverted and not by_pillow)
+        if by_pillow:
+            return Picture(values, values.shape[1:], None, number)
+        clear = values[0] == image.info.get("transparency", np.nan)
+        alpha = np.where(clear, 0, 255).astype(np.uint8) if clear.any() else None
+        return Picture(values, values.shape[1:], alpha, number, inverted)
     if image.has_transparency_data:
         values = np.asarray(image.convert("RGBA")).transpose(2, 0, 1)
         return _with_alpha(values[:3], values[3])._replace(orientation=number)

@@ -85,7 +85,7 @@ def as_factor(name: str, values: Any, kind: str | None = None, mark: str | None 
     elif kind == "classes":
         present = _from_text(name, array.astype(str), kind, mark)
     else:
-        present = _numbers(array)
+        present = _numbers(name, array)
     if known.all():
         return present
     unknown = math.nan if present.is_floating_point() else UNKNOWN
@@ -98,9 +98,9 @@ def _from_text(name: str, array: np.ndarray, kind: str | None, mark: str | None)
     if array.ndim != 1:
         raise ValueError(f"{name!r} must hold one text per image, got shape {array.shape}")
     texts, positions = np.unique(np.char.strip(array), return_inverse=True)
+    if kind == "classes":  # where NA may be North America
+        return _classes(texts[positions], ~np.isin(texts, ["", "nan"])[positions])
     blank = np.isin(np.char.lower(texts), _BLANKS)
-    if kind == "classes":
-        return _classes(texts[positions], ~blank[positions])
     numbers = numerals.read_numbers(name, texts.tolist(), mark)
     odd, distinct = np.isnan(numbers) & ~blank, np.unique(numbers[np.isfinite(numbers)])
     measured = kind or (distinct % 1).any() or len(distinct) > _MOST_NUMBERED_CLASSES
@@ -117,7 +117,7 @@ def _from_text(name: str, array: np.ndarray, kind: str | None, mark: str | None)
         message = f"in {name!r}, {texts[odd].tolist()[:3]} count as unknown: the rest are numbers"
         warnings.warn(message, stacklevel=1)
     if measured:
-        return _numbers(numbers[positions])
+        return _numbers(name, numbers[positions])
     if (np.abs(distinct) >= _LARGEST_PLAIN).any():  # long ids, of which a float would lose digits
         return _classes(texts[positions], ~blank[positions])
     return torch.tensor(
@@ -177,7 +177,15 @@ def is_known(factor: Tensor) -> Tensor:
     return factor.isfinite().all(1) if factor.is_floating_point() else factor != UNKNOWN
 
 
-def _numbers(array: np.ndarray) -> Tensor:
+def _numbers(name: str, array: np.ndarray) -> Tensor:
+    if array.dtype.kind in "mM":
+        array = np.where(np.isnat(array), np.nan, array.astype(np.float64))
+    finite = array[np.isfinite(array)].astype(np.float64)
+    if finite.size and 0 < np.ptp(finite) < 1e-5 * np.abs(finite).max():
+        message = (
+            f"{name!r} varies too little for its size to be held in float32; subtract a constant"
+        )
+        warnings.warn(message, stacklevel=1)
     return torch.tensor(array.astype(np.float32)).reshape(len(array), -1)
 
 

@@ -1,6 +1,7 @@
 """Which images a folder holds, with their groups and, if it has one, their split."""
 
 import os
+import re
 import unicodedata
 import warnings
 from collections.abc import Iterable, Iterator
@@ -11,12 +12,25 @@ from groupdis.data.decoding import SUFFIXES
 
 _STRAY = {".ds_store", "thumbs.db", "desktop.ini", "__macosx", "@eadir", ".ipynb_checkpoints"}
 _STRAY |= {_files.LOCK}
-TRAINING_PARTS = {"train", "training"}
-_TEST_PARTS = {"test", "testing"}
-PARTS = TRAINING_PARTS | _TEST_PARTS | {"val", "valid", "validation", "dev", "eval"}
+_TRAINING, _TEST = {"train", "training"}, {"test", "testing"}
+_HELD_OUT = _TEST | {"val", "valid", "validation", "dev", "eval", "holdout", "heldout"}
 
 
-def list_folder(root: Path) -> tuple[list[str], list[str] | None, list[str] | None]:
+def _words(name: str) -> set[str]:
+    return set(re.findall("[a-z]+", name.lower()))
+
+
+def is_training(part: str) -> bool:
+    return bool(_words(part) & _TRAINING)
+
+
+def is_held_out(part: str) -> bool:
+    return bool(_words(part) & _HELD_OUT)
+
+
+def list_folder(
+    root: Path, splits: bool = True
+) -> tuple[list[str], list[str] | None, list[str] | None]:
     """Return each image's path from `root`, its group or "", and its part of the split.
 
     The group is the subfolder that the image lies in, at whatever depth. If the subfolders have
@@ -32,7 +46,7 @@ def list_folder(root: Path) -> tuple[list[str], list[str] | None, list[str] | No
             f"in {root}, left out as hidden, a run or no image: {some(skipped)}", stacklevel=1
         )
     groups, parts = _first_folders(paths), None
-    if _is_split(root, set(groups)):
+    if splits and _is_split(root, set(groups)):
         parts, groups = groups, _first_folders(path.partition("/")[2] for path in paths)
     return paths, groups if any(groups) else None, parts
 
@@ -43,15 +57,19 @@ def _first_folders(paths: Iterable[str]) -> list[str]:
 
 def _is_split(root: Path, folders: set[str]) -> bool:
     """One such name among others is a group: there are people called Val, and toy trains."""
-    parts = {name for name in folders if name.lower() in PARTS}
-    if not {name.lower() for name in parts} & (TRAINING_PARTS | _TEST_PARTS):
+    named = folders - {""}
+    training, held = set(filter(is_training, named)), set(filter(is_held_out, named))
+    if training and held and training | held == named and not training & held:
+        return True  # such as seg_train and seg_test
+    parts = {name for name in named if name.lower() in _TRAINING | _HELD_OUT}
+    if not {name.lower() for name in parts} & (_TRAINING | _TEST):
         return False
-    if len(parts) > 1 and (others := sorted(folders - parts - {""})):
+    if len(parts) > 1 and (others := sorted(named - parts)):
         raise ValueError(
             f"in {root}, {some(sorted(parts))} look like a split, but {some(others)} like groups. "
             "Move the latter away or into a part of the split, or list the images in a CSV file."
         )
-    return folders - {""} == parts
+    return named == parts
 
 
 def _walk(root: Path, prefix: str, skipped: list[str], above: set[Path]) -> Iterator[str]:

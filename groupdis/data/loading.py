@@ -16,7 +16,7 @@ from groupdis._files import as_path
 from groupdis.data import readers
 from groupdis.data.columns import Columns
 from groupdis.data.factors import Circular, as_factor, as_groups, as_numpy, as_periods
-from groupdis.data.folders import PARTS, TRAINING_PARTS
+from groupdis.data.folders import is_held_out, is_training
 from groupdis.data.imageset import ImageSet
 from groupdis.data.opening import SPLIT, Key, Opened, open_data, with_labels
 from groupdis.data.preparation import MOST_PIXELS, Preparation
@@ -73,10 +73,11 @@ def load_images(
         columns = dict(opened.columns)
         key = _group_key(opened, group_column, earlier, origin, labelled and groups is None)
         listed = columns.pop(key, None) if key is not None else None
-        held = _held_out(columns)
-        if not labelled or isinstance(opened.reader, readers.Items):
+        held = _held_out(columns) if earlier.splits else None
+        if not labelled or opened.of_items:
             columns = {}
-        columns = {_apart(name): v for name, v in (columns | dict(factors or {})).items()}
+        columns |= {} if factors is None else dict(factors)
+        columns = {_apart(name): values for name, values in columns.items()}
         listed, count = listed if groups is None else groups, len(opened.reader)
         for name, values in [("groups", listed), *columns.items()]:
             if values is not None and (length := len(np.atleast_1d(as_numpy(values)))) != count:
@@ -106,7 +107,9 @@ def load_images(
 
     with _named(file):
         remembered = [earlier.path, "path"] if earlier.path else []
-        opened = open_data(file or data, [path_column] if path_column else remembered)
+        opened = open_data(
+            file or data, [path_column] if path_column else remembered, earlier.splits
+        )
     images = None if isinstance(opened.reader, readers.Items) else labels_of(opened)
     if isinstance(opened.reader, Tensor):
         assert images is not None
@@ -190,11 +193,13 @@ def _group_key(
 
 def _held_out(columns: dict[Any, Any]) -> torch.Tensor | None:
     """Take the data's own split out of `columns`, if it has one."""
-    parts = np.char.lower(as_numpy(columns.get(SPLIT, [""])).astype(str))
-    if parts.ndim != 1 or not set(parts.tolist()) - {""} or set(parts.tolist()) - {"", *PARTS}:
+    parts = as_numpy(columns.get(SPLIT, [""])).astype(str)
+    names = set(parts.ravel().tolist()) - {""}
+    training = list(filter(is_training, names))
+    if parts.ndim != 1 or not names or not (training or all(map(is_held_out, names))):
         return None
     del columns[SPLIT]
-    return torch.tensor(~np.isin(parts, ["", *TRAINING_PARTS]))
+    return torch.tensor(~np.isin(parts, ["", *training]))
 
 
 def _apart(name: str) -> str:

@@ -30,9 +30,10 @@ class Opened(NamedTuple):
     paths: list[str] | None = None
     group_column: Key = "group"  # unless the user names another
     decimal_mark: str | None = None
+    of_items: bool = False  # a Dataset's further labels are no factors
 
 
-def open_data(data: Any, path_columns: Sequence[str] = ()) -> Opened:
+def open_data(data: Any, path_columns: Sequence[str] = (), splits: bool = True) -> Opened:
     """Paths are in the first of `path_columns` that a table has, or else in its usual one."""
     if hasattr(data, "to_numpy"):  # a data frame of vectors, or a column of paths
         data = data.to_numpy()
@@ -49,11 +50,14 @@ def open_data(data: Any, path_columns: Sequence[str] = ()) -> Opened:
         files, groups = map(list, zip(*data.samples, strict=True))
         return Opened(readers.Files(files), {1: groups}, paths=files, group_column=1)
     if not isinstance(data, Path):
-        return Opened(readers.Items(data), {})
+        items = readers.Items(data)
+        if (vectors := items.vectors()) is None:
+            return Opened(items, {})
+        return with_labels(Opened(items, {}))._replace(reader=as_vectors(vectors))
     if not data.exists():
         raise FileNotFoundError(f"{data} does not exist")
     if data.is_dir():
-        paths, names, parts = list_folder(data)
+        paths, names, parts = list_folder(data, splits)
         columns = {key: values for key, values in [("group", names), (SPLIT, parts)] if values}
         return _files(data, data, paths, columns)
     if data.suffix.lower() in (".csv", ".tsv"):
@@ -84,7 +88,10 @@ def _files(origin: Path, root: Path, paths: list[str], columns: dict) -> Opened:
 
 def _table(file: Path, path_columns: Sequence[str]) -> Opened:
     table = read_table(file, path_columns or ["path"])
-    columns = {name: list(map(canonical, cells)) for name, cells in table.columns.items()}
+    columns = {
+        name: [canonical(cell).replace("\xa0", " ") for cell in cells]
+        for name, cells in table.columns.items()
+    }
     marks = list(numerals.marks_shown({cell for cells in columns.values() for cell in cells}))
     # Spreadsheets write semicolons where the comma is the decimal mark.
     marks = marks or [","] * (table.delimiter == ";" and _has_commas(columns))
@@ -129,7 +136,11 @@ def with_labels(opened: Opened) -> Opened:
         key: [values.get(position) for position in range(reader.count)]
         for key, values in reader.labels.items()
     }
-    positions = [key for key in columns if isinstance(key, int)]
+    positions = [key for key in reader.extras if isinstance(key, int)]
+    if len(positions) > 1:  # even a part that is no single value may hold the group
+        columns = {key: [None] * reader.count for key in sorted(positions)} | columns
     return opened._replace(
-        columns=columns, group_column=positions[0] if len(positions) == 1 else "group"
+        columns=columns,
+        of_items=True,
+        group_column=positions[0] if len(positions) == 1 else "group",
     )

@@ -2,6 +2,7 @@
 
 import itertools
 import multiprocessing
+import os
 import sys
 import warnings
 import zipfile
@@ -63,6 +64,18 @@ def _prepared(pictures: Iterable[Named], preparation: Preparation) -> Run:
 
 def _opened(path: str, preparation: Preparation) -> Named:
     return path, decoding.from_file(path, max(preparation.shape[1:]), preparation.format_1)
+
+
+def copied(values: Any) -> np.ndarray:
+    """A Dataset may fill one buffer again for each item."""
+    return as_numpy(values).copy()
+
+
+def _has_its_file(image: ImageFile) -> bool:
+    try:
+        return os.path.samestat(os.fstat(image.fp.fileno()), os.stat(image.filename))  # type: ignore[union-attr]
+    except (OSError, ValueError, AttributeError):
+        return False
 
 
 class Files(Reader):
@@ -165,10 +178,13 @@ class Items(Reader):
     def __init__(self, dataset: Any) -> None:
         if isinstance(dataset, DataLoader):
             raise TypeError("give the DataLoader's .dataset, not the loader")
+        if isinstance(dataset, Mapping):
+            raise TypeError("give the images, groups and factors as three arguments, not as a dict")
         dataset = [dataset] if isinstance(dataset, Image.Image) else dataset
         self.dataset = list(dataset) if isinstance(dataset, IterableDataset) else dataset
         self.count = len(self.dataset)
         self.labels: dict[int | str, dict[int, Any]] = {}
+        self.extras: set[int | str] = set()  # all other parts of the items, single or not
         if not self.count:
             raise ValueError("there are no images")
 
@@ -181,22 +197,37 @@ class Items(Reader):
         if key not in parts:
             raise ValueError(f"item {position} has no key {key!r}, only {list(parts)}")
         image = parts.pop(key)
+        self.extras.update(parts)
         for name, part in parts.items():
-            if not isinstance(part, Mapping | Image.Image | list) and as_numpy(part).size == 1:
+            if (
+                not isinstance(part, Mapping | Image.Image | list | tuple)
+                and as_numpy(part).size == 1
+            ):
                 self.labels.setdefault(name, {})[position] = as_numpy(part).item()
         return image
+
+    def vectors(self) -> np.ndarray | None:
+        """Return the items as rows, if they hold vectors in place of images."""
+        if getattr(self._image(0), "ndim", None) != 1:
+            return None
+        return np.stack([copied(self._image(position)) for position in range(self.count)])
 
     def _picture(self, position: int, preparation: Preparation) -> Named:
         image, name = self._image(position), f"item {position}"
         # An image that Pillow has opened but not decoded is its file, which may hold more.
-        if isinstance(image, ImageFile) and image.tile and image.filename and not image.tell():
+        if (
+            isinstance(image, ImageFile)
+            and image.tile
+            and not image.tell()
+            and _has_its_file(image)
+        ):
             image = image.filename
         if is_path(image):
             return _opened(str(as_path(image)), preparation)
         try:
             if isinstance(image, Image.Image):
                 return name, decoding.from_pillow(image, preparation.format_1)
-            return name, decoding.from_array(decoding.channels_first(as_numpy(image)[None])[0])
+            return name, decoding.from_array(decoding.channels_first(copied(image)[None])[0])
         except (ValueError, OSError) as error:
             raise ValueError(f"{name}: {error}") from None
 

@@ -16,11 +16,13 @@ from groupdis.data.preparation import BACKGROUNDS, MOST_LOST, MOST_PIXELS, Prepa
 LONGEST_DEFAULT_SIDE, _SHORTEST_REDUCED_SIDE = 64, 8
 _DEPTHS = (8, 10, 12, 14, 16, 24, 32, 64)  # that cameras and scanners have
 _FAINTEST = 24  # levels between a drawing and a background, under which it does not show
+_DARK = 4  # unused bits of a scale, with which an image is nearly black
 _GLANCE = 128  # pixels a side that a share is estimated from
 
-# ("size", height, width), ("channels", count), ("color",), ("turned",), ("frames",),
+# ("size", height, width), ("channels", count), ("color",), ("turned",), ("frames",), ("ours",),
 # ("transparent",) and ("vanishes", background). Integers wider than a byte add ("negative",), and
-# ("peak", bits, signed) and ("bulk", bits, signed) for the magnitude of all values and two thirds.
+# (kind, bits, signed) for the magnitude of the "peak", the "body" without its hot pixels, and the
+# "bulk", which is two thirds of the values.
 Fact = tuple[Any, ...]
 
 
@@ -59,6 +61,8 @@ class Survey:
             yield ("turned",)
         if picture.frames:
             yield ("frames",)
+        if picture.ours:
+            yield ("ours",)
         in_doubt = values.shape[-3] == 3 and ("color",) not in self.counts
         if in_doubt and (values[..., 1:, :, :] != values[..., :1, :, :]).any():
             yield ("color",)
@@ -73,6 +77,7 @@ class Survey:
                 np.maximum(glance, ~glance) if signed else glance, 1 - float(MOST_LOST)
             )
             yield from [("peak", peak, signed), ("bulk", int(bulk).bit_length(), signed)]
+            yield "body", _without_hot_pixels(values, low, peak), signed
             yield from [("negative",)] * (low < 0)
             glance = rescaled(glance, 0, _depth(peak))
         if picture.alpha is not None:
@@ -104,10 +109,11 @@ class Survey:
         """Return the preparation that suits these images, but for the fields in `wishes`."""
         unusual = [fact[1] for fact in self._of("channels") if fact[1] not in (1, 3)]
         signed = ("negative",) in self.counts
+        peak, body = (self._widest(kind, signed)[0] for kind in ("peak", "body"))
         chosen = Preparation(
             unusual[0] if unusual else 3 if ("color",) in self.counts else 1,
             *size,
-            bits=_depth(self._widest("peak", signed)[0]) if self._of("peak") else None,
+            bits=_depth(body if body <= peak - _DARK else peak) if self._of("peak") else None,
             signed=signed,
             background=min(BACKGROUNDS, key=lambda name: self.counts["vanishes", name]),
         )
@@ -146,6 +152,8 @@ class Survey:
                 f"{self.first['frames',]} has several frames, and only the first is used "
                 f"({count:,} such in all)"
             )
+        if count := self.counts["ours",]:
+            yield f"{self.first['ours',]} is a picture that groupdis drew ({count:,} such in all)"
         if count := self.counts[fact := ("vanishes", preparation.background)]:
             yield (
                 f"{self.first[fact]} hardly shows on a {preparation.background} background "
@@ -162,8 +170,22 @@ class Survey:
             yield f"the brightest values of {name} lie beyond the scale of {scale}, and are clipped"
         if preparation.bits and ("negative",) in self.counts and not preparation.signed:
             yield f"the values below zero in {self.first['negative',]} are clipped"
-        if peak <= bits - 4:
-            yield f"the images come out nearly black: they use {peak} bits of a scale of {scale}"
+        counts = {fact: self.counts[fact] for fact in self._of("peak")}
+        dark = sum(count for fact, count in counts.items() if fact[1] <= bits - _DARK)
+        if 2 * dark > sum(counts.values()):
+            yield (
+                f"{dark:,} images come out nearly black on the scale of {scale}. The brightest, "
+                f"{name}, uses {peak} bits. For a new run, --bits sets the scale."
+            )
+
+
+def _without_hot_pixels(values: np.ndarray, low: int, peak: int) -> int:
+    """Return the bits needed but for the brightest value of each image, or of each 10,000."""
+    hot = max(prod(values.shape[:-3]), values.size // 10_000)
+    if values.size < 64 * hot:
+        return peak
+    rest = np.partition(values, values.size - hot - 1, axis=None)[values.size - hot - 1]
+    return max(int(rest), ~low).bit_length()
 
 
 def _depth(bits: int) -> int:

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -35,6 +36,12 @@ def read_table(file: Path, path_columns: Sequence[str]) -> Table:
         if name and names.count(name) > 1:
             raise ValueError(f"{file} has more than one column called {name!r}")
     width = max(i for i, name in enumerate(names) if name) + 1
+    if short := [line for line, cells in rows if len(cells) < width]:
+        warnings.warn(
+            f"{file}, line {short[0]}: there are fewer cells than headings, so the last columns "
+            f"count as empty ({len(short):,} such lines in all)",
+            stacklevel=1,
+        )
     for line, cells in rows:
         if any(cells[width:]):
             raise ValueError(f"{file}, line {line}: {len(cells)} cells under {width} headings")
@@ -63,6 +70,14 @@ def _headings(file: Path, text: str, path_columns: Sequence[str]) -> tuple[int, 
     )
 
 
+def _holds_rows(row: list[str], delimiter: str) -> bool:
+    """Say whether a cell of several lines names an image or, where none is, has a row's cells."""
+    long = [cell for cell in row if "\n" in cell]
+    if any(map(_NAMES_AN_IMAGE.search, row)):
+        return any(map(_NAMES_AN_IMAGE.search, long))
+    return any(cell.count(delimiter) >= len(row) - 1 for cell in long)
+
+
 def _rows(file: Path, text: str, delimiter: str, above: int) -> Iterator[tuple[int, list[str]]]:
     """Yield the rows that are not empty, each with the line that it starts on."""
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
@@ -71,7 +86,7 @@ def _rows(file: Path, text: str, delimiter: str, above: int) -> Iterator[tuple[i
         for row in reader:
             # Two stray quotes make one well-formed cell of all the rows between them.
             spans = above + reader.line_num > line
-            if spans and any("\n" in c and _NAMES_AN_IMAGE.search(c) for c in row):
+            if spans and _holds_rows(row, delimiter):
                 raise csv.Error(
                     f"a cell runs on to line {above + reader.line_num}, over other rows"
                 )

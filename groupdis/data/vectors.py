@@ -14,6 +14,13 @@ ARRAY_NAMES = ("images", "vectors", "features", "embeddings")  # in an archive
 def as_vectors(values: Any) -> Tensor:
     """Return floats (N, D) of any range as float32."""
     array = as_numpy(values)
+    if array.dtype.hasobject:  # as from a data frame
+        try:
+            array = array.astype(np.float64)
+        except (TypeError, ValueError) as error:
+            raise ValueError(
+                f"a table is taken as vectors, so it must hold numbers: {error}"
+            ) from None
     if array.dtype.kind != "f" or not array.size:
         raise ValueError(
             f"an array of shape {array.shape} is taken as vectors, so it must hold floats and not "

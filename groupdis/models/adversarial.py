@@ -8,6 +8,7 @@ from torch import Tensor
 
 from groupdis import losses
 from groupdis.data import GroupBatch
+from groupdis.models.base import as_network
 from groupdis.models.grouped import Codes, GroupModel
 from groupdis.nn import Network
 from groupdis.nn.priors import Prior
@@ -32,7 +33,10 @@ class AdversarialModel(GroupModel):
     ) -> None:
         if regularize not in ("before", "after"):
             raise ValueError(f"regularize must be 'before' or 'after', got {regularize!r}")
-        arguments = arguments | {"discriminator": discriminator, "prior": prior.describe()}
+        arguments = arguments | {
+            "discriminator": as_network(discriminator),
+            "prior": prior.describe(),
+        }
         arguments |= {"stochastic": stochastic, "regularize": regularize}
         super().__init__(image_shape, *dims, arguments, 2 if stochastic else 1, **parts)
         self.stochastic, self.regularize, self.prior = stochastic, regularize, prior

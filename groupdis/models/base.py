@@ -138,6 +138,7 @@ class Model(Objective):
         # How the training images were read, which `begin` learns from them.
         self.preparation = None if self.takes_vectors else Preparation.of_shape(shape)
         self.columns = Columns()
+        self.seen = torch.empty(0, dtype=torch.long)  # checksums of the images it was trained on
         # What was decided for its training, by setting: the value, and why.
         self.choices: dict[str, tuple[str, str]] = {}
 

@@ -55,7 +55,6 @@ class ContextVAE(SingleCode):
             weights |= {"kl": 0.1, "contrast": 30, "clustering": 30}
         self.declare_losses(**weights)
 
-    @torch.no_grad()
     def transition(self, z: Tensor, action: int | Tensor, *more: int | Tensor) -> Tensor:
         """Return the expected code after `action`, and then after each of `more`.
 
@@ -71,7 +70,8 @@ class ContextVAE(SingleCode):
                 )
             if (outside := numbers[(numbers < 0) | (numbers >= count)]).numel():
                 raise IndexError(f"action {outside[0]} is outside [0, {count})")
-            z = self._predict(z, numbers.to(z.device).expand(len(z)), drop=False)[0]
+            with torch.set_grad_enabled(torch.is_grad_enabled() and z.requires_grad):
+                z = self._predict(z, numbers.to(z.device).expand(len(z)), drop=False)[0]
         return z
 
     def phases(self) -> list[Phase]:

@@ -50,6 +50,10 @@ class GroupModel(Model):
             instance, group = instance.expand(count, -1), group.expand(count, -1)
         return self._decoded(torch.cat([instance, group], dim=1))
 
+    def swap(self, instance_images: Tensor, group_images: Tensor) -> Tensor:
+        """Redraw each of the first images as the group of the second, paired as in `decode`."""
+        return self.decode(self.encode(instance_images).instance, self.encode(group_images).group)
+
     def begin(self, source: Source) -> None:
         super().begin(source)
         if not isinstance(source, GroupSource):

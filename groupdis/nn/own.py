@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from groupdis.nn.layers import Dense
 from groupdis.nn.networks import MLP, Network, Shape
 from groupdis.nn.pretrained import Pretrained
+from groupdis.reference import accumulation_dtype
 
 Given = nn.Module | str | dict | None  # a module, a timm model's name, or what `describe` gave
 
@@ -47,6 +48,9 @@ class Own(nn.Module):
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
+        for name, value in module.state_dict().items():
+            if not isinstance(value, Tensor):
+                raise TypeError(f"a run holds only tensors, but {name} is a {type(value).__name__}")
         self.module, self.precision = module, torch.float32
 
     @property
@@ -57,7 +61,8 @@ class Own(nn.Module):
         """Without `drop`, all of the module is in eval mode. Its frozen parts always are."""
         tensors = chain(self.module.parameters(), self.module.buffers())
         like = next((tensor for tensor in tensors if tensor.is_floating_point()), None)
-        x = x.to(like) if like is not None else x.float() if x.itemsize == 2 else x
+        like = like if like is not None else x.new_empty(0, dtype=accumulation_dtype(x))
+        x = x.to(like, copy=True)  # the module may work in place
         with ExitStack() as stack:
             stack.enter_context(_at_rest(self.module, wholly=not drop or self.frozen))
             if self.precision is not torch.float32 and not x.is_meta:

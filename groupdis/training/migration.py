@@ -31,7 +31,8 @@ _RENAMED = {
 
 def config_of_format_1(config: dict, weights: Path) -> dict:
     arguments = config["arguments"]
-    arguments["network"] = json.loads(json.dumps(asdict(Network(**arguments["network"]))))
+    for name in arguments.keys() & {"network", "discriminator"}:  # it may lack its defaults
+        arguments[name] = json.loads(json.dumps(asdict(Network(**arguments[name]))))
     if config["model"] == "GroupAAE":
         separate, pool = arguments.pop("separate"), arguments.pop("pool")
         if separate:

@@ -10,11 +10,12 @@ from groupdis.data import Source
 from groupdis.nn import Network
 
 ADVICE = (
-    "Lower --image-size, --batch-size or the codes' sizes "
-    "(in Python: image_size, batch_size, instance_dims, group_dims or latent)."
+    "Lower --image-size, --batch-size, --width or the codes' sizes "
+    "(in Python: image_size, batch_size, width, instance_dims, group_dims or latent)."
 )
 # Measured peaks, in bytes. A weight has a gradient and two moments, and a checkpoint copies them.
-_PER_WEIGHT, _PER_PIXEL_VALUE, _PER_ACTIVATION, _PER_PAIR = 40, 24, 8, 8
+_PER_WEIGHT, _PER_PIXEL_VALUE, _PER_ACTIVATION, _PER_PAIR = 40, 18, 6, 8
+_PER_REPORTED_VALUE = 1500  # of one image, for the grids and PCA of the report
 
 
 def require_room_to_train(
@@ -30,7 +31,7 @@ def require_room_to_train(
     for_batch = images * (_PER_PIXEL_VALUE * prod(shapes[0]) + _PER_ACTIVATION * activations)
     for_batch += _PER_PAIR * source.batch_size**2
     require_room(
-        for_weights + for_batch,
+        for_weights + max(for_batch, _PER_REPORTED_VALUE * prod(shapes[0])),
         free_bytes(device),
         f"training on images of {' x '.join(map(str, shapes[0]))}, with {for_batch / 1e9:,.1f} GB "
         f"for a batch of {source.batch_size:,} and {for_weights / 1e9:,.1f} GB for the weights,",

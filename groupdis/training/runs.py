@@ -134,6 +134,9 @@ def begin(run: Path, config: dict, resume: bool) -> tuple[dict, dict[str, Tensor
     if resume:
         saved = read_config(run)
         before, now = _fixed(saved), _fixed(config)
+        earlier, own = saved["preparation"] or {}, config["preparation"] or {}
+        if earlier.get("format_1") == own.get("format_1"):  # otherwise the same pixels must do
+            before, now = before | earlier, now | own
         # Other data often changes the defaults, and another batch changes the data's digest.
         if changed := [name for name, value in now.items() if before.get(name) != value]:
             reasons = [
@@ -142,7 +145,10 @@ def begin(run: Path, config: dict, resume: bool) -> tuple[dict, dict[str, Tensor
                 else f"its {name} was {before.get(name)} and is now {now[name]}"
                 for name in changed[:2]
             ]
-            raise ValueError(f"cannot resume {run}: {'; '.join(reasons)}")
+            raise ValueError(
+                f"cannot resume {run}: {'; '.join(reasons)}. Give it the data, "
+                "and any objects, that it began with."
+            )
         config["preparation"] = saved["preparation"]
         if saved["settings"]["steps"] == config["settings"]["steps"]:  # it may have finished
             config["choices"] = config["choices"] | saved["choices"]
@@ -206,6 +212,8 @@ def load(
         ) != (None, None):
             raise ValueError(f"this {found[1]} differs from that of {run}, in {found[2]}")
         raise ValueError(f"{run} is damaged: its {CONFIG} and {WEIGHTS} disagree on {name}")
+    if (run / SEEN).exists():
+        model.seen = read_seen(run)
     model.to(resolve_device(device), torch.float32).load_state_dict(weights)
     with safetensors.safe_open(run / WEIGHTS, "pt") as file:
         if stopped := (file.metadata() or {}).get("unfinished"):

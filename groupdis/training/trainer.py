@@ -85,7 +85,6 @@ class Trainer(Generic[AnyModel]):
             shared, self.device, self.dtype, settings.seed, settings.overlap, share=share
         )
         self.steps_done = 0
-        self.seen_before = torch.empty(0, dtype=torch.long)  # images that the weights already know
         self.notes: dict[str, Any] = {}  # saved with the run's config, for whoever started it
         # One row per LOG_EVERY steps: the step, then each loss's mean since the row before.
         self.history: list[list[float]] = []
@@ -146,9 +145,12 @@ class Trainer(Generic[AnyModel]):
             raise ValueError("resume needs the folder of the run")
         run = None if out is None else as_path(out)
         with claimed(run, resume):
+            leads, model = self.ranks.leads, self.model
+            if leads:
+                seen = checksums(self.source.images, self.source.stored_rows)
+                model.seen = torch.cat([seen, model.seen[~torch.isin(model.seen, seen)]])
             if run:
                 self._open(run, resume)
-            leads = self.ranks.leads
             self._train(run if leads else None, progress and leads, on_log)
         return self.model.eval()
 
@@ -324,15 +326,13 @@ class Trainer(Generic[AnyModel]):
             config, state = runs.begin(run, config, resume)
             self.model.preparation = runs.how_read(run, config)[0]
             if state is None:
-                seen = checksums(self.source.images, self.source.stored_rows)
-                runs.write_tensors(
-                    run / runs.SEEN, {"checksums": torch.cat([seen, self.seen_before])}
-                )
+                runs.write_tensors(run / runs.SEEN, {"checksums": self.model.seen})
                 return None
-            live = self._live_state()
+            self.model.seen, live = runs.read_seen(run), self._live_state()
             if odd := [n for n, t in live.items() if n not in state or state[n].shape != t.shape]:
                 raise ValueError(
-                    f"cannot resume {run}: its networks differ from these, in {odd[0]}"
+                    f"cannot resume {run}: its networks differ from these, or other parts "
+                    f"of them were frozen. See {odd[0].partition('/')[2]}."
                 )
             for name, tensor in live.items():
                 tensor.copy_(state[name])
