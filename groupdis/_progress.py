@@ -11,9 +11,12 @@ _MOST_LINES, _SECONDS_BETWEEN = 10, 10
 class _Lines:
     """A file that writes each state of a bar on a line of its own."""
 
+    last = ""
+
     def write(self, text: str) -> None:
-        if text.strip():
-            print(text.strip(), file=sys.stderr, flush=True)
+        if text.strip() not in ("", self.last):
+            self.last = text.strip()
+            print(self.last, file=sys.stderr, flush=True)
 
     def flush(self) -> None:
         pass

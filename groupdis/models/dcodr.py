@@ -22,7 +22,8 @@ class DCoDR(GroupModel):
         contrast = mean over i of -log softmax_j(cos(x_i, x'_j) / temperature)[i]
 
     where j runs only over i's own group. The paper's generator is told the group's label. Ours gets
-    the fellows' mean group code, so that it serves groups that it has never seen.
+    the fellows' mean group code, which `label` trains to tell the groups apart, so that it serves
+    groups that it has never seen.
     """
 
     changes_images = True
@@ -37,7 +38,8 @@ class DCoDR(GroupModel):
         super().__init__(image_shape, instance_dims, group_dims, outputs=1, **parts)
         self.start_quietly(logvar=0)
         self.reconstruction = losses.ReconstructionLoss(self.likelihood)
-        self.declare_losses(reconstruction=1, contrast=100)
+        self.label = losses.GroupContrast()
+        self.declare_losses(reconstruction=1, contrast=100, label=20)
 
     def phases(self) -> list[Phase]:
         return [self._losses]
@@ -52,7 +54,9 @@ class DCoDR(GroupModel):
         scores = (first @ second.T / _TEMPERATURE).masked_fill(strangers, -torch.inf)
         pooled = ops.group_mean(group, groups, batch.num_groups, leave_out=True)
         logits = self.decoder(torch.cat([instance, pooled], dim=1))
+        all_groups, _, *codes = losses.whole_groups(groups, batch.num_groups, group, pooled)
         return {
+            "label": self.label(codes[0], all_groups, codes[1]),
             "reconstruction": self.reconstruction(logits, images),
             "contrast": -(scores.log_softmax(1) + scores.log_softmax(0)).diagonal().mean() / 2,
         }
