@@ -11,13 +11,16 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, TextIO
 
 import click
+import numpy as np
 import torch
 from scipy.optimize import brentq
+from scipy.special import hyp0f1
+from scipy.stats import chi2, ncx2, norm
 from torch import Tensor
 from tqdm import tqdm
 
 from groupdis.evaluation.dependence import CLEAR_LEAK, TOLERANCE
-from groupdis.evaluation.folds import centred, numbered
+from groupdis.evaluation.folds import centred, numbered, sums
 from groupdis.evaluation.leaks import Factor, find_leaks
 from groupdis.evaluation.verdicts import SMALL_GROUPS, Verdict, verdict
 
@@ -27,6 +30,7 @@ TARGETS = ("group", "continuous", "circular", "rare", "correlated", "ids alone")
 LEAKS = ("mean", "spread", "one bit", "rotated", "non-monotonic", "per group")
 DIMENSIONS = (2, 16, 64, 256)
 RARE = 0.05
+MISSED = 0.001  # the share of leaks that the oracle may pass
 _NULL_DRAWS = 3  # of each independent case
 # Images and groups. 10,000 groups need more images than 2,000, as each needs two.
 STANDARD, MANY = "2,000 images", "30,000 images in 10,000 groups"
@@ -84,7 +88,6 @@ def planted(case: Case, cause: Tensor, ids: Tensor, noise: Tensor) -> Tensor:
     within = case.target != "group"
     signal = {
         "one bit": (cause > cause.unique().quantile(0.5)).float(),
-        "spread": (cause > cause.unique().quantile(0.5)).float(),
         # Two values have no function that is not monotonic.
         "non-monotonic": (cause - cause.mean()).abs() if len(cause.unique()) > 2 else cause,
     }.get(case.leak or "", cause)
@@ -106,18 +109,22 @@ def planted(case: Case, cause: Tensor, ids: Tensor, noise: Tensor) -> Tensor:
         return noise + (signal - signal.mean()) * (odds / max(variance(signal), 1e-9)) ** 0.5
 
     # The function is the absolute value, whose mean is scale * sqrt(2 / pi).
-    def excess(ratio: float) -> float:
-        scales = ratio**signal
+    def excess(ratio: float, wide: Tensor) -> float:
+        scales = ratio**wide
         return (
             2 / torch.pi * variance(scales)
             - odds * (1 - 2 / torch.pi) * scales.square().mean().item()
         )
 
-    scales = (brentq(excess, 1, 100) if excess(100) > 0 else 100) ** signal
+    # The upper half is wider. Where too few groups straddle it for such an effect, fewer are.
+    choices = [(cause > cut).float() for cut in cause.unique().quantile(torch.arange(10, 20) / 20)]
+    wide = next((wide for wide in choices if excess(100, wide) > 0), choices[0])
+    scales = (brentq(excess, 1, 100, (wide,)) if excess(100, wide) > 0 else 100) ** wide
     return noise * scales / scales.square().mean().sqrt()
 
 
-def judge(case: Case) -> Verdict:
+def simulate(case: Case) -> tuple[dict[str, Tensor], Tensor, dict[str, Factor], Tensor]:
+    """Return the codes, the groups, the factors, and the values that leak."""
     torch.manual_seed(case.digest)
     ids, traits = group_ids(case), torch.randn(case.groups, case.dimensions)
     instance, noise = torch.randn(2, case.images, case.dimensions)
@@ -137,16 +144,40 @@ def judge(case: Case) -> Verdict:
         wrong[:, 0] = planted(case, cause, ids, wrong[:, 0])
     if case.leak == "rotated":
         wrong.copy_(wrong @ torch.linalg.qr(torch.randn(case.dimensions, case.dimensions)).Q)
-    if (
-        case.leak == "per group"
-    ):  # a reflection takes the first axis to a direction of the group's own
+    if case.leak == "per group":
+        # A reflection takes the first axis to a direction of the group's own.
         mirrors = torch.nn.functional.normalize(torch.randn_like(traits))
         mirrors[:, 0] -= 1
         mirrors = torch.nn.functional.normalize(mirrors)[ids]
         wrong -= 2 * mirrors * (mirrors * wrong).sum(1, keepdim=True)
-    codes = {"instance": instance, "group": traits[ids] + 0.3 * noise}
+    return {"instance": instance, "group": traits[ids] + 0.3 * noise}, ids, factors, cause
+
+
+def judge(case: Case) -> Verdict:
+    codes, ids, factors, _ = simulate(case)
     home = "group" if case.target == "group" else "instance"
     return verdict(home, *find_leaks(home, codes, numbered(ids), factors, "group"))
+
+
+def oracle_refusals(case: Case) -> float:
+    """Return how often the best test must refuse an independent code, to pass `MISSED` of leaks.
+
+    It is the likelihood-ratio test for a leak per group, and knows all but the groups' directions.
+    A group's squared sum of signal times code is then chi-squared, and noncentral if it leaks.
+    """
+    _, ids, _, cause = simulate(case)
+    signal = centred(planted(case, cause, ids, torch.zeros(len(ids)))[:, None], ids)
+    strengths = sums(signal.square(), ids)
+    # One group with a strength of 300 decides alone, and more would overflow.
+    strengths = strengths[strengths > 0].clamp(max=300).double().numpy()[:, None]
+    width, quantiles = case.dimensions, torch.linspace(0.005, 0.995, 100).numpy()
+    null, leak = (
+        np.log(hyp0f1(width / 2, strengths * squares / 4)) - strengths / 2
+        for squares in (chi2.ppf(quantiles, width), ncx2.ppf(quantiles, width, strengths))
+    )
+    # The sum of the groups' log ratios is nearly normal.
+    least = norm.ppf(MISSED, leak.mean(1).sum(), leak.var(1).sum() ** 0.5)
+    return float(norm.sf(least, null.mean(1).sum(), null.var(1).sum() ** 0.5))
 
 
 def cases(
@@ -196,6 +227,13 @@ def main(seed: int, share: float, log: TextIO | None) -> None:
             log.writelines(json.dumps(c._asdict() | found._asdict()) + "\n" for c, found in results)
     warned = sum(SMALL_GROUPS in found.reason for found in passed_leaks)
     print(f"\nOf {len(passed_leaks)} clear leaks that passed, {warned} were told: {SMALL_GROUPS}")
+    # Each kind of independent case has one with a leak per group, unless its target is the group.
+    kinds = sum(not case.leak for case in sets[STANDARD]) / _NULL_DRAWS
+    refused = sum(oracle_refusals(case) for case in sets[STANDARD] if case.leak == "per group")
+    print(
+        f"With {STANDARD}, an oracle that passes {MISSED:.1%} of the leaks per group can pass "
+        f"{1 - refused / kinds:.1%} of the independent codes."
+    )
 
 
 if __name__ == "__main__":

@@ -84,7 +84,11 @@ def test_leaks_of_three_times_the_tolerance_fail():
         (("group", "rotated", 2000, 10, False, 256), "fail"),
         (("group", "rotated", 2000, 1000, False, 256), "not measured"),
         (("group", "rotated", 200, 2, False, 256), "not measured"),
-        (("continuous", "spread", 2000, 1000, False, 2), "not measured"),
+        (("continuous", "spread", 2000, 1000, False, 2), "fail"),
+        (("continuous", "spread", 2000, 500, False, 16), "fail"),
+        (("continuous", "per group", 2000, 1000, False, 2), "fail"),
+        (("continuous", "per group", 2000, 500, False, 16), "fail"),
+        (("correlated", "spread", 2000, 1000, False, 2), "not measured"),
     ],
 )
 def test_the_extremes(case, expected):
@@ -157,9 +161,30 @@ def test_ids_alone_give_both_verdicts():
 def test_a_pass_says_what_small_groups_cannot_show():
     for size in (2, 100):
         ids = arange(2000) // size
-        found = score_codes(randn(2000, 2), group_code(ids), groups=ids).verdicts[SECOND]
+        found = score_codes(randn(2000, 2), group_code(ids, 16), groups=ids).verdicts[SECOND]
         assert found.result == "pass"
         assert (SMALL_GROUPS in found.reason) == (size == 2)
+
+
+def test_pairs_that_differ_in_two_spreads_at_once_are_not_blamed():
+    ids = arange(2000) // 2
+    scales = randn(1000, 1).mul(0.6).exp()[ids]
+    found = Searcher(scales * randn(2000, 2), ids).measure(Target(scales * randn(2000, 1)))
+    assert found.low < TOLERANCE < found.high
+    assert found.needed == math.inf
+
+
+@pytest.mark.parametrize("size", [2, 4, 50])
+def test_a_leak_in_a_spread_has_one_effect_in_groups_of_any_size(size):
+    case = calibration.Case("continuous", "spread", 6000, 6000 // size, False, 2)
+    assert calibration.judge(case).effect == pytest.approx(0.3, abs=0.08)
+
+
+def test_the_oracle_needs_larger_groups_for_larger_codes():
+    pairs = calibration.Case("continuous", "per group", 2000, 1000, False, 256)
+    assert calibration.oracle_refusals(pairs) > 0.9
+    assert calibration.oracle_refusals(pairs._replace(dimensions=2)) < 0.01
+    assert calibration.oracle_refusals(pairs._replace(groups=10)) < 0.01
 
 
 @pytest.mark.parametrize("leaking", ["seen", "unseen"])

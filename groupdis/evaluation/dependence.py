@@ -6,13 +6,12 @@ and the strongest finding is the effect. docs/evaluation.md explains the choices
 """
 
 import math
-from statistics import NormalDist
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from groupdis.data.imageset import ranks_in_group
 from groupdis.evaluation import features
 from groupdis.evaluation.folds import FOLDS, Folds, numbered
 from groupdis.evaluation.searches import FEWEST_ROWS, Code, Finding, Target, search
@@ -25,7 +24,7 @@ CLEAR_LEAK = 3 * TOLERANCE  # a pass needs data on which a leak of this size wou
 CONFIDENCE = 0.95  # of each end of the interval
 
 _FALSE_ALARMS = 0.05  # how often luck may make any of the further searches count
-_MARGIN = 3  # standard deviations of bad luck, in spite of which a clear leak must show
+_MARGIN = 2.5  # standard deviations of bad luck, in spite of which a clear leak must show
 _SPARE = 2  # times the least data on which a clear leak would show, so that a pass is likely
 _FEW_CLASSES = 32  # that get an indicator each; more are told apart as cells
 
@@ -79,11 +78,7 @@ class Searcher:
         else:
             code = Code(self.code[rows], Folds(groups[rows], within=True))
             self._last = rows, code
-        target = target._replace(values=target.values[rows][code.folds.order])
-        found = _measured(code, target)
-        if found.high < TOLERANCE and not found.each_group and _spread_differs(code, target):
-            return found._replace(high=1.0, needed=math.inf)
-        return found
+        return _measured(code, target._replace(values=target.values[rows][code.folds.order]))
 
 
 def _accompanied(rows: Tensor, labels: Tensor) -> Tensor:
@@ -96,18 +91,6 @@ def _varies(values: Tensor, groups: Tensor) -> bool:
     order = groups.argsort()
     values, groups = values[order].reshape(len(order), -1), groups[order]
     return bool(((values[1:] != values[:-1]).any(1) & (groups[1:] == groups[:-1])).any())
-
-
-def _spread_differs(code: Code, target: Target) -> bool:
-    """Say whether the code's spread in a group depends on the target of one of its members.
-
-    That may be a leak or a difference between groups, which small groups cannot tell apart.
-    """
-    groups = code.folds.groups
-    ranks, sizes = ranks_in_group(groups)
-    spreads = code.points.abs() * (sizes / (sizes - 1)).sqrt()[:, None]
-    found = Searcher(spreads[ranks == 0]).measure(target._replace(values=target.values[ranks == 0]))
-    return found is not None and found.low > 0
 
 
 def _measured(code: Code, target: Target) -> Dependence:
@@ -127,16 +110,20 @@ def _measured(code: Code, target: Target) -> Dependence:
     if not findings:
         return Dependence(0.0, 0.0, 1.0, images, images * _SPARE * growth)
 
-    best, low, high = _strongest(findings, tolerance)
+    best, low, high = _strongest(findings, tolerance, clear)
+    if low > 0:  # there is a leak, whose direction may have been found only in part
+        high = max(high, power.least_showing(first.bound(CONFIDENCE)))
     value = min(max(best.share.value, low), high)
     needed = _growth_to_settle(value, low, high, tolerance)
     ruled_out = _stands_out(clear, first) and any(
         f.complete and f.share.value < f.share.estimate(clear, -_MARGIN) for f in findings
     )
     if growth > 1 and not ruled_out:  # a clear leak could have been missed
-        high = max(high, power.least_found(clear))
+        high = max(high, _least(clear, power.finds))
         needed = needed if low > 0 and value > tolerance else max(needed, _SPARE * growth)
-    apart = [finding.share for finding in findings if finding.apart]
+    if best.confounded and best.share.bound(1 - CONFIDENCE) > tolerance:
+        needed = math.inf
+    apart = [finding.share for finding in findings if finding.apart and not finding.rough]
     return Dependence(
         _odds_times(gain, value),
         _odds_times(gain, low),
@@ -144,29 +131,31 @@ def _measured(code: Code, target: Target) -> Dependence:
         images,
         images * needed,
         best.form + ", differently in each group" * best.apart,
-        not code.grouped or (bool(apart) and _stands_out(clear, apart[0])),
+        not code.grouped or any(_stands_out(clear, share) for share in apart),
         _sketch(code, target, best),
     )
 
 
-def _strongest(findings: list[Finding], tolerance: float) -> tuple[Finding, float, float]:
-    """Return the finding that decides, and the interval, which allows for how many were tried.
+def _strongest(
+    findings: list[Finding], tolerance: float, clear: float
+) -> tuple[Finding, float, float]:
+    """Return the finding that decides, and the interval.
 
-    The first search always counts. Each of the others does once it has found more than luck would.
+    The first search always counts. Each of the others does once it is significant among all that
+    were tried. Short of that, it still bars a pass if it makes a clear leak likelier than none.
     """
-
-    def each(rate: float, finding: Finding) -> float:
-        return rate / len(findings) / finding.tries
-
-    counted = findings[:1] + [
-        f
-        for f in findings[1:]
-        if f.share.value > -NormalDist().inv_cdf(each(_FALSE_ALARMS, f)) * f.share.luck > 0
-    ]
-    lows = [f.share.bound(each(1 - CONFIDENCE, f)) for f in counted]
-    highs = [f.share.bound(CONFIDENCE) for f in counted]
-    deciding = lows if max(lows) > tolerance else highs
-    return counted[deciding.index(max(deciding))], max(lows), max(highs)
+    counted = []
+    for finding in findings:
+        share, tries = finding.share, finding.tries
+        significant = share.bound(_FALSE_ALARMS / len(findings) / tries) > 0
+        suspect = not finding.rough and share.evidence(clear) > math.log(tries)
+        if significant or suspect or not counted:
+            proved = (significant or not counted) and not finding.confounded
+            low = share.bound((1 - CONFIDENCE) / tries) if proved else 0.0
+            counted.append((finding, low, share.bound(CONFIDENCE)))
+    surest, low, _ = max(counted, key=lambda entry: entry[1])
+    largest, _, high = max(counted, key=lambda entry: entry[2])
+    return surest if low > tolerance else largest, low, high
 
 
 def _growth_to_settle(value: float, low: float, high: float, tolerance: float) -> float:
@@ -209,18 +198,25 @@ class _Power(NamedTuple):
     tolerance: float
     pooled: bool  # it is fitted on pairs of rows across folds too, though measured within them
 
-    def finds(self, leak: float) -> bool:
-        """Say whether a leak in an arbitrary direction would be kept from passing.
+    def shown(self, leak: float) -> float:
+        """Return how much the search is expected to find of a leak in an arbitrary direction.
 
-        The search finds that direction only in part. The squared cosine between the two is that of
-        the top singular vector of a spiked random matrix, with the noise of the permutations.
+        The squared cosine between that direction and the one found is that of the top singular
+        vector of a spiked random matrix, with the noise of the permutations.
         """
         fitted = 1 - 1 / FOLDS
         drowned = self.dimensions * self.share.noise**2 / (2 * fitted * leak**2)
         drowned /= FOLDS - 1 if self.pooled else 1
         blurred = self.dimensions * (1 - leak) / (fitted * self.share.rows * leak)
-        found = leak * max(0.0, 1 - drowned) / (1 + blurred)
-        unlucky = self.share._replace(value=self.share.estimate(found, -_MARGIN).item())
+        return leak * max(0.0, 1 - drowned) / (1 + blurred)
+
+    def least_showing(self, found: float) -> float:
+        """Return the least leak of which `found` would be shown."""
+        return _least(max(found, 1e-3), lambda leak: self.shown(leak) >= found)
+
+    def finds(self, leak: float) -> bool:
+        """Say whether a leak in an arbitrary direction would be kept from passing."""
+        unlucky = self.share._replace(value=self.share.estimate(self.shown(leak), -_MARGIN).item())
         return _stands_out(leak, self.share) and unlucky.bound(CONFIDENCE) > self.tolerance
 
     def growth_to_find(self, leak: float) -> float:
@@ -233,11 +229,12 @@ class _Power(NamedTuple):
             growth *= 1.1
         return growth
 
-    def least_found(self, leak: float) -> float:
-        """Return the least leak, from `leak` up, that would be found."""
-        while leak < 1 and not self.finds(leak):
-            leak = min(1.0, 1.05 * leak)
-        return leak
+
+def _least(leak: float, enough: Callable[[float], bool]) -> float:
+    """Return the least leak, from `leak` up, that is `enough`."""
+    while leak < 1 and not enough(leak):
+        leak = min(1.0, 1.02 * leak)
+    return leak
 
 
 def _sketch(code: Code, target: Target, finding: Finding) -> Sketch:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 Centre = Callable[[Tensor], Tensor]  # takes from each row the mean of its group
 
-_WAVES, _MOST_WAVES = 6, 20  # of an axis of a code and of a factor: one more than a curve's turns
+WAVES, _MOST_WAVES = 6, 20  # of an axis of a code and of a factor: one more than a curve's turns
 _SPECIAL_AXES, _ICA_STEPS, _LANDMARKS = 8, 10, 192
 _CHANGING_AXES = 3
 _FARTHEST = 6  # standard deviations, beyond which an outlier counts no more
@@ -51,7 +51,7 @@ def whitened(values: Tensor) -> Tensor:
     return (values @ whitening(values, _ROUNDING)).float()
 
 
-def waves(values: Tensor, count: int = _WAVES) -> Tensor:
+def waves(values: Tensor, count: int = WAVES) -> Tensor:
     """Return (rows, columns, count) cosines of each column's ranks, which no outlier can sway.
 
     The first follows the value, the second its distance from the median, and so on.
@@ -67,11 +67,11 @@ def waves(values: Tensor, count: int = _WAVES) -> Tensor:
     return (angles[..., None] * torch.arange(1, count + 1)).cos_()
 
 
-def curves(code: Tensor, white: Tensor, centre: Centre | None) -> Tensor:
-    """The family of curves along one axis, which holds leaks in a spread or in a fold.
+def special_axes(white: Tensor) -> Tensor:
+    """Return the axes, besides a code's own, along which a leak in a spread or a fold may lie.
 
-    The axes are the code's own, as they are and within groups; the distance from the centre; the
-    principal axes; and the least Gaussian ones, since such a leak changes its axis's kurtosis.
+    They are the distance from the centre, the principal axes, and the least Gaussian ones, since
+    such a leak changes its axis's kurtosis.
     """
     radii = white.square().sum(1, keepdim=True)
     ends = torch.arange(white.shape[1])
@@ -79,10 +79,17 @@ def curves(code: Tensor, white: Tensor, centre: Centre | None) -> Tensor:
     unusual = torch.linalg.eigh((white * radii).T @ white).eigenvectors[:, ends]  # FOBI
     for _ in range(_ICA_STEPS):
         unusual = F.normalize(white.T @ (white @ unusual) ** 3 / len(white) - 3 * unusual, dim=0)
-    axes = [code, radii, white[:, ends], white @ unusual, *([centre(code)] if centre else [])]
-    along = standardised(torch.cat(axes, dim=1)).float()
-    # Ranks cannot tell how far out a rare class lies.
-    return torch.cat([waves(along), along.abs().clamp_(max=_FARTHEST)[..., None]], dim=2)
+    return torch.cat([radii, white[:, ends], white @ unusual], dim=1)
+
+
+def spreads(axes: Tensor) -> Tensor:
+    """Return the distance from the centre along each of some standardised axes."""
+    return axes.abs().clamp_(max=_FARTHEST)
+
+
+def curves(axes: Tensor) -> Tensor:
+    """The family of curves along one axis. Ranks cannot tell how far out a rare class lies."""
+    return torch.cat([waves(axes), spreads(axes)[..., None]], dim=2)
 
 
 def bumps(points: Tensor) -> Tensor:
@@ -118,16 +125,17 @@ def of_numbers(values: Tensor, centre: Centre | None) -> tuple[Tensor, int]:
     """
     values = standardised(values)
     within = values if centre is None else standardised(centre(values))
-    simplest = [within.clamp(-_FARTHEST, _FARTHEST).float(), waves(within, 2)[..., 1]]
-    if (count := _wave_count(values)) < 2:
-        return simplest[0], within.shape[1]
-    rest = [waves(values, count), *([waves(within, min(count, _WAVES))] if centre else [])]
+    linear = within.clamp(-_FARTHEST, _FARTHEST).float()
+    if (count := wave_count(values)) < 2:
+        return linear, within.shape[1]
+    simplest = [linear, waves(within, 2)[..., 1]]
+    rest = [waves(values, count), *([waves(within, min(count, WAVES))] if centre else [])]
     return torch.cat(simplest + [part.flatten(1) for part in rest], dim=1), 2 * within.shape[1]
 
 
-def _wave_count(values: Tensor) -> int:
+def wave_count(values: Tensor) -> int:
     """How many waves each column of a factor can afford, since every one adds noise."""
-    return min(max(4, len(values) // 100), _MOST_WAVES, 64 // values.shape[1])
+    return min(max(4, len(values) // 100), _MOST_WAVES, 32 // values.shape[1])
 
 
 def on_circle(radians: Tensor) -> Tensor:
@@ -137,7 +145,7 @@ def on_circle(radians: Tensor) -> Tensor:
 
 def of_angles(radians: Tensor) -> tuple[Tensor, int]:
     """Return the first harmonics of each column, and how many of them are the fundamental."""
-    harmonics = [on_circle(k * radians.double()) for k in range(1, 2 + _wave_count(radians) // 2)]
+    harmonics = [on_circle(k * radians.double()) for k in range(1, 2 + wave_count(radians) // 2)]
     return torch.cat(harmonics, dim=1), 2 * radians.shape[1]
 
 

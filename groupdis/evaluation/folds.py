@@ -13,11 +13,14 @@ def numbered(labels: Tensor) -> Tensor:
     return labels.unique(return_inverse=True)[1]
 
 
+def sums(values: Tensor, groups: Tensor) -> Tensor:
+    """Return the sum of the rows of each group. Groups are numbered from 0."""
+    return values.new_zeros(int(groups.max()) + 1, values.shape[1]).index_add_(0, groups, values)
+
+
 def centred(values: Tensor, groups: Tensor) -> Tensor:
-    """Take from each row the mean of its group. Groups are numbered from 0."""
-    sizes = groups.bincount()
-    sums = values.new_zeros(len(sizes), values.shape[1]).index_add_(0, groups, values)
-    return values - (sums / sizes[:, None])[groups]
+    """Take from each row the mean of its group."""
+    return values - (sums(values, groups) / groups.bincount()[:, None]).index_select(0, groups)
 
 
 class Folds:
@@ -37,22 +40,22 @@ class Folds:
         _, self.pieces, sizes = pieces[self.order].unique_consecutive(
             return_inverse=True, return_counts=True
         )
-        self._starts = (sizes.cumsum(0) - sizes)[self.pieces]
-        self._before = torch.arange(len(groups)) - self._starts
+        self._firsts = (sizes.cumsum(0) - sizes)[self.pieces]
         # The rows that have a contrast.
-        self.compared = (self._before > 0) | (not within)
+        self.compared = (torch.arange(len(groups)) > self._firsts) | (not within)
 
     def contrasts(self, values: Tensor) -> Tensor:
         """Return uncorrelated rows of mean 0, which deviations from a small piece's mean are not.
 
-        Within pieces they are Helmert's: each row against the mean of those before it.
+        Within a piece, they come from the Householder reflection that puts its mean in one row.
         """
         if not self.within:
             return values - values.mean(0)
-        values = centred(values, self.pieces)  # so the running sum starts anew with each piece
-        before = self._before[self.compared, None].to(values.dtype)
-        sums = values.cumsum(0)[self.compared].div_(-(before * (before + 1)).sqrt())
-        return sums.addcmul_(values[self.compared], (1 + 1 / before).sqrt())
+        rows = self.compared.nonzero()[:, 0]
+        pieces, sizes = self.pieces[rows], self.pieces.bincount().to(values.dtype)
+        steps = values.index_select(0, rows).sub_(values.index_select(0, self._firsts[rows]))
+        shifts = sums(steps, pieces).div_((sizes + sizes.sqrt())[:, None])
+        return steps.sub_(shifts.index_select(0, pieces))
 
     def split(self, contrasts: Tensor) -> tuple[Tensor, ...]:
         """Return the rows of each fold."""

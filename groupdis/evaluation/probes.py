@@ -22,6 +22,7 @@ _CHECKS = 20  # of the MLP on its validation codes
 # After this many steps, an MLP that has been worse than a constant at so many checks in a row is
 # learning noise by heart.
 _LEAST_STEPS, _PATIENCE = 300, 4
+_NOTHING_LEFT = 3e-3  # of a constant's error: an MLP that fits its codes so well learns no more
 
 
 class Labelled(NamedTuple):
@@ -108,9 +109,13 @@ def mlp_probe(train: Labelled, test: Labelled) -> float:
     def answers(out: Tensor) -> Tensor:
         return out.float() if regress else out.argmax(1)
 
+    losses: list[float] = []
+
     def loss() -> Tensor:
         rows = next(batches)
-        return error(network(codes[rows]), rows)
+        value = error(network(codes[rows]), rows)
+        losses.append(value.item())
+        return value
 
     with torch.random.fork_rng([]), torch.no_grad():
         torch.default_generator.manual_seed(0)
@@ -124,7 +129,9 @@ def mlp_probe(train: Labelled, test: Labelled) -> float:
             if (found := score(targets[held_out], answers(out))) >= best:
                 best, predicted = found, answers(network(test.codes))
             misses = misses + 1 if error(out, held_out) > constant else 0
-            if misses >= _PATIENCE and step >= _LEAST_STEPS:
+            finished = max(losses) < _NOTHING_LEFT * constant
+            losses.clear()
+            if finished or (misses >= _PATIENCE and step >= _LEAST_STEPS):
                 break
     return score(test.targets, predicted * spread + mean if regress else classes[predicted])
 

@@ -5,7 +5,8 @@ rows than it measures, or chooses none. Each gets its null by permuting the rows
 """
 
 from collections.abc import Iterator, Mapping
-from functools import cached_property
+from functools import cached_property, partial
+from statistics import NormalDist
 from typing import NamedTuple
 
 import torch
@@ -18,8 +19,11 @@ from groupdis.evaluation.shares import Share, Span, products
 FEWEST_ROWS = 20  # of which a permutation null says anything
 _PERMUTATIONS, _MOST_NEIGHBOURS = 100, 3_000
 _MOST_SIMPLE = 16  # functions of a target in the searches that cost most for each
+_MOST_RAW = 16  # dimensions whose curves are tried with their group's mean left in
 _COLLINEAR = 1e-8  # the variance below which a mix of functions of about unit size is dropped
+_TYPICAL_LEAK = 0.3  # for which groups are weighted; any other is measured too, with more noise
 _DIRECTION, _AXIS, _CURVE = "along one direction", "in one dimension", "as a curve or a spread"
+_WHOLE = "in the code as a whole"
 
 
 class Target(NamedTuple):
@@ -33,7 +37,9 @@ class Finding(NamedTuple):
     score: Tensor  # of each row, for pictures
     apart: bool = False  # whether each group may have a pattern of its own
     tries: int = 1  # among which it was the best, on the same rows
+    rough: bool = False  # it shows so little of a weak leak that only significance tells
     complete: bool = False  # it misses no direction of the code, and no function of the target
+    confounded: bool = False  # a difference between groups could explain it too
 
 
 class Code:
@@ -62,13 +68,22 @@ class Code:
         return self.folds.shuffles(_PERMUTATIONS)
 
     @cached_property
+    def axes(self) -> Tensor:
+        special = features.standardised(features.special_axes(self.white))
+        return torch.cat([self.points.float(), special.float()], dim=1)
+
+    @cached_property
     def families(self) -> dict[str, "_Family"]:
         points = self.points.float()
-        curves = features.curves(self.values, self.white, self.centre if self.grouped else None)
+        axes = self.axes
+        if self.grouped:  # where groups differ least, a value says more than its deviation does
+            within = self.centre(self.values).var(0) / self.values.var(0)
+            raw = self.values[:, within.argsort(descending=True)[:_MOST_RAW]]
+            axes = torch.cat([axes, features.standardised(raw).float()], dim=1)
         families = {
             _DIRECTION: self.unit(self.white)[:, None],
             _AXIS: points[..., None],
-            _CURVE: curves,
+            _CURVE: features.curves(axes),
             "in several dimensions together": self.unit(features.bumps(points))[:, None],
         }
         return {form: _Family(values, self.folds) for form, values in families.items()}
@@ -169,19 +184,27 @@ def search(code: Code, target: Target) -> Iterator[Finding]:
         return
     few = folds.contrasts(code.unit(simple)[:, :_MOST_SIMPLE])
     yield from _held_out(code, code.families, every)
-    if few.shape[1]:
-        yield from _held_out(code, {"in a covariance": _Covariances(code, few)}, every)
-    if numeric and functions.shape[1] == count:
+    # A row's deviation from the mean of its group of m holds its fellows' spreads too. That leaves
+    # (m - 2) / m of a leak in a spread to be seen within the group.
+    kept = (1 - 2 / folds.groups.bincount()[folds.groups[folds.compared]]).mean().item()
+    if kept and code.grouped:
+        yield _spread(code, every, gain=1 / kept)
+    if kept and few.shape[1]:
+        covariances = {"in a covariance": _Covariances(code, few)}
+        yield from _held_out(code, covariances, every, gain=1 / kept)
+    if numeric and values.shape[1] > 1 and features.wave_count(values) < features.WAVES:
         # The target has too many columns for curves of them all, so one of those is searched for.
         yield from _held_out(code, {_CURVE: _Family(features.waves(values), folds)}, code.linear)
     complete = every.shape[1] == 1 and code.linear.shape[1] == code.white.shape[1]
     yield _direct(code, simple, apart=False)._replace(complete=complete)
     yield _nearest(code, simple if numeric else values)
-    pairs = (folds.pieces[folds.compared].diff() == 0).sum()
-    if code.grouped and few.shape[1] and pairs >= FEWEST_ROWS:
+    if not code.grouped or not few.shape[1]:
+        return
+    if (folds.pieces[folds.compared].diff() == 0).sum() >= FEWEST_ROWS:
         yield _direct(code, simple, apart=True)
         straight = {form: code.families[form] for form in (_DIRECTION, _AXIS)}
         yield from _held_out(code, straight, few, apart=True)
+    yield from _across_pairs(code, target, functions, simple)
 
 
 def _scale(span: Span, apart: bool) -> float:
@@ -195,8 +218,12 @@ def _held_out(
     families: Mapping[str, _Family | _Covariances],
     functions: Tensor,
     apart: bool = False,
+    gain: float = 1.0,
 ) -> Iterator[Finding]:
-    """Choose the worst function of each family on four folds, and measure it on the fifth."""
+    """Choose the worst function of each family on four folds, and measure it on the fifth.
+
+    The families show one part in `gain` of a leak.
+    """
     folds, pooled = code.folds, code.folds.within and not apart
     fold_of, piece_of, group_of = (
         x[folds.compared] for x in (folds.folds, folds.pieces, folds.groups)
@@ -204,7 +231,7 @@ def _held_out(
     cells = fold_of if pooled else piece_of
     whole, across = Span(functions, cells), Span(functions, 0 * group_of if pooled else group_of)
     parts = [Span(*part) for part in zip(folds.split(functions), folds.split(cells), strict=True)]
-    rows, scale = int(whole.paired.sum()), _scale(whole, apart)
+    rows, scale = int(whole.paired.sum()) / gain, gain * _scale(whole, apart)
     for form, family in families.items():
         scores = family.best(parts, pooled)
         scores = scores - scores.mean(0)
@@ -216,7 +243,9 @@ def _held_out(
         # If all groups are seen in the same views, what a group has too much of in four folds it
         # lacks in the fifth. So a fold must also agree with the others, and not only with itself.
         agreed = scale * across.shares_of_folds(folds.contrasts(scores), fold_of)
-        yield Finding(form, share._replace(value=min(share.value, agreed)), score, apart)
+        yield Finding(
+            form, share._replace(value=min(share.value, agreed)), score, apart, rough=apart
+        )
 
 
 def _direct(code: Code, functions: Tensor, apart: bool) -> Finding:
@@ -224,16 +253,72 @@ def _direct(code: Code, functions: Tensor, apart: bool) -> Finding:
     folds = code.folds
     cells = folds.groups if apart else torch.zeros_like(folds.groups)
     span = Span(code.linear, cells[folds.compared])
-    best = functions[:, span.shares(folds.contrasts(functions)).argmax()]
-    contrasts = folds.contrasts(best[code.shuffles])
-    scale = _scale(span, apart)
-    if apart:
-        scale /= Span(
-            contrasts[:, :1] / contrasts[:, 0].square().mean().sqrt(), span.cells
-        ).unevenness()
-    share = Share.against_null(span.shares(contrasts), int(span.paired.sum()), scale)
+    shares = partial(span.shares_within, expected=_TYPICAL_LEAK) if apart else span.shares
+    best = functions[:, shares(folds.contrasts(functions)).argmax()]
+    found = shares(folds.contrasts(best[code.shuffles]))
+    share = Share.against_null(found, int(span.paired.sum()), _scale(span, apart))
     read = Span(code.deviations, cells).predictions(centred(best[:, None], folds.groups)[:, 0])
-    return Finding("in the code as a whole", share, read, apart, functions.shape[1])
+    return Finding(_WHOLE, share, read, apart, functions.shape[1])
+
+
+def _spread(code: Code, functions: Tensor, gain: float) -> Finding:
+    """The adjusted R² of the code's distance from its centre, along the axis where it is highest.
+
+    The contrasts `functions` show one part in `gain` of such a leak.
+    """
+    span = Span(functions, torch.zeros(len(functions), dtype=torch.long))
+    spreads = features.spreads(code.axes)
+    best = spreads[:, span.shares(code.folds.contrasts(spreads)).argmax()]
+    found = span.shares(code.folds.contrasts(best[code.shuffles]))
+    share = Share.against_null(found, len(functions) / gain, gain * _scale(span, apart=False))
+    return Finding("in a spread", share, best, tries=spreads.shape[1])
+
+
+def _across_pairs(
+    code: Code, target: Target, functions: Tensor, simple: Tensor
+) -> Iterator[Finding]:
+    """Compare how far apart the two codes are in different groups of two, if there are many.
+
+    A leak in a spread, or in a direction of each group's own, changes only that distance, which no
+    shuffle within a pair does. It proves a leak only if the target is alike in all groups.
+    """
+    folds, values = code.folds, target.values
+    seconds = ((folds.groups.bincount() == 2)[folds.groups] & folds.compared).nonzero()[:, 0]
+    if len(seconds) < max(FEWEST_ROWS, int(folds.compared.sum()) / 3):
+        return
+    pairs = Code(code.points[seconds], Folds(torch.zeros_like(seconds), within=True))
+    if not pairs.white.shape[1]:
+        return
+    seconds, plain = seconds[pairs.folds.order], simple[..., None]
+    if values.is_floating_point() and not target.circular:  # its simple functions are of deviations
+        plain = features.waves(values, 2)
+        functions = torch.cat([functions, plain[..., 0]], dim=1)
+    confounded = _alike(plain[seconds - 1].flatten(1), plain[seconds].flatten(1))
+
+    def by_row(scores: Tensor) -> Tensor:
+        return torch.full((len(simple),), torch.nan).index_put_((seconds,), scores)
+
+    both = pairs.folds.contrasts(pairs.unit(functions[seconds] + functions[seconds - 1]))
+    if both.shape[1]:  # The mean of two spreads varies half as much as one.
+        found = _spread(pairs, both, gain=2)
+        yield found._replace(score=by_row(found.score), confounded=confounded)
+    # The squared distance grows with the target's squared step, by the share that it explains.
+    steps = (simple[seconds] - simple[seconds - 1]).square()
+    steps = steps[:, features.varying(steps)]
+    steps = steps / steps.mean(0) - 1
+    distances, width = pairs.white.square().sum(1), pairs.white.shape[1]
+    if steps.shape[1] and width < len(seconds) - 1:
+        slopes = distances[pairs.shuffles].T @ steps / steps.square().sum(0)
+        scale = 1 / (1 - width / len(seconds)) / max(1.0, distances.var().item() / (2 * width))
+        share = Share.against_null(slopes[:, slopes[0].argmax()], len(seconds) / 2, scale)
+        yield Finding(_WHOLE, share, by_row(distances), True, steps.shape[1], confounded=confounded)
+
+
+def _alike(first: Tensor, second: Tensor) -> bool:
+    """Say whether the two members of a pair are more alike, in any column, than luck would have."""
+    first, second = features.standardised(torch.cat([first, second])).chunk(2)
+    luck = -NormalDist().inv_cdf(0.01 / max(1, first.shape[1])) / len(first) ** 0.5
+    return bool(((first * second).mean(0) > luck).any())
 
 
 def _nearest(code: Code, values: Tensor) -> Finding:
@@ -249,4 +334,4 @@ def _nearest(code: Code, values: Tensor) -> Finding:
     read = torch.full((len(values),), torch.nan)
     seen = values[:, 0] if values.is_floating_point() else numbered(values).float()
     read[rows] = seen[code.neighbours[rows]]
-    return Finding("among nearest neighbours", share, read)
+    return Finding("among nearest neighbours", share, read, rough=True)

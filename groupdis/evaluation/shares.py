@@ -8,9 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from groupdis.evaluation.folds import numbered
+from groupdis.evaluation.folds import numbered, sums
 
 _FEW_CELLS = 16  # up to which a product for each cell beats a pass for each column
+_CACHED_ROWS = 512  # products of many small blocks are twice as fast in chunks of so many
 _CANDIDATES = torch.linspace(0, 1, 4001, dtype=torch.float64) ** 2  # finest near 0
 
 
@@ -18,7 +19,8 @@ def products(left: Tensor, right: Tensor) -> Tensor:
     """Return the inner products (blocks, K, K) of the functions of two families, block by block."""
     if left.shape[2] == 1:
         return (left * right).sum(0)[..., None]
-    return left.permute(1, 2, 0) @ right.transpose(0, 1)
+    chunks = zip(left.split(_CACHED_ROWS), right.split(_CACHED_ROWS), strict=True)
+    return sum((a.permute(1, 2, 0) @ b.transpose(0, 1) for a, b in chunks), torch.zeros(()))
 
 
 class Span:
@@ -43,26 +45,35 @@ class Span:
     def shares(self, scores: Tensor) -> Tensor:
         """Return the explained share of the variance of each column."""
         squares = scores.square()
-        few = scores.shape[1] < self.functions.shape[1]
-        if few and len(self.sizes) > _FEW_CELLS:
-            parts = self._sums(self.functions, scores)
-            pairs = torch.stack([part.square_().sum() for part in parts])
-        else:
-            parts = self._sums(scores, self.functions)
-            pairs = sum((part.square_().sum(0) for part in parts), torch.zeros(()))
-        return (pairs - self._own @ squares) / (self.paired.float() @ squares).clamp(min=1e-12)
+        explained = self._squared_sums(scores, self._weights) - self._own @ squares
+        return explained / (self.paired.float() @ squares).clamp(min=1e-12)
+
+    def shares_within(self, scores: Tensor, expected: float) -> Tensor:
+        """Return `shares` with less noise, for contrasts that are shuffled within their cells.
+
+        From each cell's squared sum, it takes the mean over the cell's rotations, and not the terms
+        with i = j, which are most of the evidence in a small cell. Cells are weighted by their
+        precision at the `expected` share.
+        """
+        width, sizes = self.functions.shape[1], self.sizes.float()
+        weights = (sizes > 1) / (width + 2 * expected * sizes)
+        lengths = sums(scores.square(), self.cells)
+        spreads = sums(self.functions.square(), self.cells).sum(1) / sizes
+        explained = self._squared_sums(scores, weights) - (weights * spreads) @ lengths
+        most = (weights * (1 - 1 / sizes)) @ lengths.square()
+        return explained * scores.square().mean(0) / most.clamp(min=1e-12)
 
     def moments(self, family: Tensor) -> tuple[Tensor, Tensor]:
         """Return S and D, for which a block's mix w has the explained variance w'(S'S - D)w."""
-        flat = family.flatten(1)
-        sums = torch.cat(list(self._sums(flat, self.functions))).unflatten(1, family.shape[1:])
-        return sums, products(family * self._own[:, None, None], family)
+        parts = self._sums(family.flatten(1), self.functions, self._weights)
+        totals = torch.cat(list(parts)).unflatten(1, family.shape[1:])
+        return totals, products(family * self._own[:, None, None], family)
 
     def predictions(self, score: Tensor) -> Tensor:
         """Return what the other rows of its cell let one expect of each row's score."""
         terms = self.functions * score[:, None]
-        sums = terms.new_zeros(len(self.sizes), terms.shape[1]).index_add_(0, self.cells, terms)
-        return ((sums[self.cells] - terms) * self.functions).sum(1) * self._weights[self.cells]
+        others = sums(terms, self.cells)[self.cells] - terms
+        return (others * self.functions).sum(1) * self._weights[self.cells]
 
     def shares_of_folds(self, scores: Tensor, folds: Tensor) -> float:
         """Return the explained share if each row counts with the column of its fold alone."""
@@ -76,9 +87,17 @@ class Span:
         lags = [(rows[k:] * rows[:-k]).sum(1)[cells[k:] == cells[:-k]] for k in range(1, 9)]
         return max(1.0, torch.cat(lags).square().mean().nan_to_num().item() / rows.shape[1])
 
-    def _sums(self, values: Tensor, factors: Tensor) -> Iterator[Tensor]:
+    def _squared_sums(self, scores: Tensor, weights: Tensor) -> Tensor:
+        """Return for each column s the sum over cells of  weight * |sum of s_i f_i|²."""
+        if scores.shape[1] < self.functions.shape[1] and len(self.sizes) > _FEW_CELLS:
+            parts = self._sums(self.functions, scores, weights)
+            return torch.stack([part.square_().sum() for part in parts])
+        parts = self._sums(scores, self.functions, weights)
+        return sum((part.square_().sum(0) for part in parts), torch.zeros(()))
+
+    def _sums(self, values: Tensor, factors: Tensor, weights: Tensor) -> Iterator[Tensor]:
         """Yield the weighted sums, over each cell, of `values` times each column of `factors`."""
-        factors = factors * self._weights.sqrt()[self.cells, None]
+        factors = factors * weights.sqrt()[self.cells, None]
         if len(self.sizes) <= _FEW_CELLS:
             for rows in self._order.split(self.sizes.tolist()):
                 yield factors[rows].T @ values[rows]
@@ -100,7 +119,7 @@ class Share(NamedTuple):
 
     @classmethod
     def against_null(
-        cls, values: Tensor, rows: int, scale: float = 1.0, folded: bool = False
+        cls, values: Tensor, rows: float, scale: float = 1.0, folded: bool = False
     ) -> "Share":
         """`values` are the statistic of the rows as they are, and then of their permutations.
 
@@ -123,6 +142,14 @@ class Share(NamedTuple):
         root = (self.noise**2 + 4 * truth / self.rows).sqrt()
         moved = (root + 2 * z * (1 - truth) / self.rows).clamp(min=0)
         return truth + (moved**2 - root**2) * self.rows / 4
+
+    def evidence(self, truth: float) -> float:
+        """Return the log of how much likelier the estimate is for a share of `truth` than of 0."""
+        none, seen, leak = (
+            (self.noise**2 + 4 * max(share, 0) / self.rows) ** 0.5 * self.rows / 2
+            for share in (0, self.value, truth)
+        )
+        return ((seen - none) ** 2 - (seen - leak) ** 2) / 2
 
     def bound(self, probability: float) -> float:
         """Return the share that the true one lies below with this probability."""
