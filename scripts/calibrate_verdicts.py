@@ -167,9 +167,9 @@ def oracle_refusals(case: Case) -> float:
     """
     _, ids, _, cause = simulate(case)
     signal = centred(planted(case, cause, ids, torch.zeros(len(ids)))[:, None], ids)
-    strengths = sums(signal.square(), ids)
+    energies = sums(signal.square(), ids)
     # One group with a strength of 300 decides alone, and more would overflow.
-    strengths = strengths[strengths > 0].clamp(max=300).double().numpy()[:, None]
+    strengths = energies[energies > 0].clamp(max=300).double().numpy()[:, None]
     width, quantiles = case.dimensions, torch.linspace(0.005, 0.995, 100).numpy()
     null, leak = (
         np.log(hyp0f1(width / 2, strengths * squares / 4)) - strengths / 2

@@ -268,6 +268,6 @@ def _fault(codes: dict[str, Tensor], ids: Tensor | None, rows: Tensor | None) ->
     if not 1 < len(ids.unique()) < len(ids) or metrics.within_group_share(code, ids) < 0.5:
         return None  # no search is needed to see that it tells groups apart
     held = Searcher(code).measure(Target(ids))
-    if held and held.high < TOLERANCE and not held.low:
+    if held and held.high < TOLERANCE and not held.significant:
         return "The group code tells groups apart no better than luck."
     return None

@@ -47,6 +47,7 @@ class Dependence(NamedTuple):
     form: str = ""  # where the effect was found
     each_group: bool = True  # whether a clear leak that differs in each group would have been found
     sketch: Sketch | None = None
+    significant: bool = False  # whether any search found more than luck would give all of them
 
 
 class Searcher:
@@ -133,7 +134,12 @@ def _measured(code: Code, target: Target) -> Dependence:
         best.form + ", differently in each group" * best.apart,
         not code.grouped or any(_stands_out(clear, share) for share in apart),
         _sketch(code, target, best),
+        any(_significant(finding, len(findings)) for finding in findings),
     )
+
+
+def _significant(finding: Finding, searches: int) -> bool:
+    return finding.share.bound(_FALSE_ALARMS / searches / finding.tries) > 0
 
 
 def _strongest(
@@ -144,10 +150,10 @@ def _strongest(
     The first search always counts. Each of the others does once it is significant among all that
     were tried. Short of that, it still bars a pass if it makes a clear leak likelier than none.
     """
-    counted = []
+    counted: list[tuple[Finding, float, float]] = []
     for finding in findings:
         share, tries = finding.share, finding.tries
-        significant = share.bound(_FALSE_ALARMS / len(findings) / tries) > 0
+        significant = _significant(finding, len(findings))
         suspect = not finding.rough and share.evidence(clear) > math.log(tries)
         if significant or suspect or not counted:
             proved = (significant or not counted) and not finding.confounded

@@ -97,7 +97,7 @@ def _leaks(
         # Among common classes, a leak of a rare one would be diluted.
         for members in _rare_classes(target.values, known) if name in factors else ():
             alone = searcher.measure(Target(members.long()), known)
-            if alone and alone.low > max(found.low, 0) and alone.high > found.high:
+            if alone and alone.significant and alone.low > found.low and alone.high > found.high:
                 found = alone._replace(form=f"{alone.form}, for one rare class")
         leaks.append(Leak(name, home, found))
     if home == "instance" and groups is not None and not leaks:

@@ -18,6 +18,7 @@ from torch import Tensor
 from groupdis.nn import MLP, Network
 from groupdis.nn.optimizer import descend
 
+_BATCHES = 6  # into which a small set of codes is cut; larger batches of it teach no more
 _CHECKS = 20  # of the MLP on its validation codes
 # After this many steps, an MLP that has been worse than a constant at so many checks in a row is
 # learning noise by heart.
@@ -122,7 +123,8 @@ def mlp_probe(train: Labelled, test: Labelled) -> float:
         held_out, fitted = torch.randperm(len(codes)).tensor_split([max(2, len(codes) // 10)])
         network = MLP(codes.shape[1], outputs, Network(hidden=(256, 256)))
         steps, best, misses = min(3000, 300 + len(codes) // 10), -torch.inf, 0
-        batches = iter(fitted[torch.randint(len(fitted), (steps, min(256, len(fitted))))])
+        size = min(256, max(96, len(fitted) // _BATCHES), len(fitted))
+        batches = iter(fitted[torch.randint(len(fitted), (steps, size))])
         constant = error(torch.zeros(len(held_out), outputs), held_out)
         for step in descend(network, loss, steps, 3e-3, 0.01, every=steps // _CHECKS):
             out = network(codes[held_out])
