@@ -18,10 +18,12 @@ from torch import Tensor
 from groupdis.nn import MLP, Network
 from groupdis.nn.optimizer import descend
 
+_BATCHES = 6  # into which a small set of codes is cut; larger batches of it teach no more
 _CHECKS = 20  # of the MLP on its validation codes
 # After this many steps, an MLP that has been worse than a constant at so many checks in a row is
 # learning noise by heart.
 _LEAST_STEPS, _PATIENCE = 300, 4
+_NOTHING_LEFT = 3e-3  # of a constant's error: an MLP that fits its codes so well learns no more
 
 
 class Labelled(NamedTuple):
@@ -108,23 +110,30 @@ def mlp_probe(train: Labelled, test: Labelled) -> float:
     def answers(out: Tensor) -> Tensor:
         return out.float() if regress else out.argmax(1)
 
+    losses: list[float] = []
+
     def loss() -> Tensor:
         rows = next(batches)
-        return error(network(codes[rows]), rows)
+        value = error(network(codes[rows]), rows)
+        losses.append(value.item())
+        return value
 
     with torch.random.fork_rng([]), torch.no_grad():
         torch.default_generator.manual_seed(0)
         held_out, fitted = torch.randperm(len(codes)).tensor_split([max(2, len(codes) // 10)])
         network = MLP(codes.shape[1], outputs, Network(hidden=(256, 256)))
         steps, best, misses = min(3000, 300 + len(codes) // 10), -torch.inf, 0
-        batches = iter(fitted[torch.randint(len(fitted), (steps, min(256, len(fitted))))])
+        size = min(256, max(96, len(fitted) // _BATCHES), len(fitted))
+        batches = iter(fitted[torch.randint(len(fitted), (steps, size))])
         constant = error(torch.zeros(len(held_out), outputs), held_out)
         for step in descend(network, loss, steps, 3e-3, 0.01, every=steps // _CHECKS):
             out = network(codes[held_out])
             if (found := score(targets[held_out], answers(out))) >= best:
                 best, predicted = found, answers(network(test.codes))
             misses = misses + 1 if error(out, held_out) > constant else 0
-            if misses >= _PATIENCE and step >= _LEAST_STEPS:
+            finished = max(losses) < _NOTHING_LEFT * constant
+            losses.clear()
+            if finished or (misses >= _PATIENCE and step >= _LEAST_STEPS):
                 break
     return score(test.targets, predicted * spread + mean if regress else classes[predicted])
 
