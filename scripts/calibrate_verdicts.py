@@ -205,7 +205,8 @@ def row(title: str, results: list[tuple[Case, Verdict]]) -> str:
 @click.option("--seed", default=0, help="Another one gives other cases. [0]")
 @click.option("--share", default=1.0, help="Judge only about this share of the cases. [1]")
 @click.option("--log", type=click.File("w"), help="A file for each case's verdict, as JSON lines.")
-def main(seed: int, share: float, log: TextIO | None) -> None:
+@click.option("--only", default="", help="Judge only the sets whose names hold this text.")
+def main(seed: int, share: float, only: str, log: TextIO | None) -> None:
     print(f"| cases | independent | pass | fail | leaking | fail | pass |\n{'|---' * 7}|")
     passed_leaks = []
     sets = {
@@ -214,6 +215,8 @@ def main(seed: int, share: float, log: TextIO | None) -> None:
     }
     sets[BORDERLINE] = [c._replace(effect=TOLERANCE) for c in sets[STANDARD] if c.leak == "rotated"]
     for name, every in sets.items():
+        if only not in name:
+            continue
         chosen = [case for case in every if case.digest % 1000 < 1000 * share]
         results = [(case, judge(case)) for case in tqdm(chosen, name, mininterval=10)]
         print(row(f"**{name}**", results), flush=True)

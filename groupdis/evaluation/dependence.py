@@ -25,6 +25,9 @@ CONFIDENCE = 0.95  # of each end of the interval
 
 _FALSE_ALARMS = 0.05  # how often luck may make any of the further searches count
 _MARGIN = 2.5  # standard deviations of bad luck, in spite of which a clear leak must show
+# On fewer images the estimates have longer tails, and more images are easy to ask for. So a pass
+# takes a wider margin, and groups that are large enough to show a leak of their own.
+_FEW_IMAGES, _WIDE_MARGIN = 1_000, 3.5
 _SPARE = 2  # times the least data on which a clear leak would show, so that a pass is likely
 _FEW_CLASSES = 32  # that get an indicator each; more are told apart as cells
 
@@ -106,7 +109,8 @@ def _measured(code: Code, target: Target) -> Dependence:
     least = (2 * FOLDS) ** 0.5 / rows
     first = findings[0].share if findings else Share(0.0, 0.0, rows)
     first = first._replace(noise=max(first.noise, least), luck=max(first.luck, least))
-    power = _Power(first, dimensions, tolerance, pooled=code.folds.within)
+    margin = _WIDE_MARGIN if images < _FEW_IMAGES else _MARGIN
+    power = _Power(first, dimensions, tolerance, code.folds.within, margin)
     growth = power.growth_to_find(clear)
     if not findings:
         return Dependence(0.0, 0.0, 1.0, images, images * _SPARE * growth)
@@ -116,8 +120,8 @@ def _measured(code: Code, target: Target) -> Dependence:
         high = max(high, power.least_showing(first.bound(CONFIDENCE)))
     value = min(max(best.share.value, low), high)
     needed = _growth_to_settle(value, low, high, tolerance)
-    ruled_out = _stands_out(clear, first) and any(
-        f.complete and f.share.value < f.share.estimate(clear, -_MARGIN) for f in findings
+    ruled_out = _stands_out(clear, first, margin) and any(
+        f.complete and f.share.value < f.share.estimate(clear, -margin) for f in findings
     )
     if growth > 1 and not ruled_out:  # a clear leak could have been missed
         high = max(high, _least(clear, power.finds))
@@ -125,6 +129,9 @@ def _measured(code: Code, target: Target) -> Dependence:
     if best.confounded and best.share.bound(1 - CONFIDENCE) > tolerance:
         needed = math.inf
     apart = [finding.share for finding in findings if finding.apart and not finding.rough]
+    each_group = not code.grouped or any(_stands_out(clear, share, margin) for share in apart)
+    if images < _FEW_IMAGES and not each_group and high < clear:
+        high, needed = clear, max(needed, _FEW_IMAGES / images)
     return Dependence(
         _odds_times(gain, value),
         _odds_times(gain, low),
@@ -132,7 +139,7 @@ def _measured(code: Code, target: Target) -> Dependence:
         images,
         images * needed,
         best.form + ", differently in each group" * best.apart,
-        not code.grouped or any(_stands_out(clear, share) for share in apart),
+        each_group,
         _sketch(code, target, best),
         any(_significant(finding, len(findings)) for finding in findings),
     )
@@ -191,9 +198,9 @@ def _odds_times(factor: float, share: float) -> float:
     return factor * share / (1 + (factor - 1) * share)
 
 
-def _stands_out(leak: float, noisy: Share) -> bool:
+def _stands_out(leak: float, noisy: Share, margin: float) -> bool:
     """Say whether a search with this much noise could be relied on to count such a leak."""
-    return noisy.estimate(leak, -_MARGIN).item() > _MARGIN * noisy.luck
+    return noisy.estimate(leak, -margin).item() > margin * noisy.luck
 
 
 class _Power(NamedTuple):
@@ -203,6 +210,7 @@ class _Power(NamedTuple):
     dimensions: int
     tolerance: float
     pooled: bool  # it is fitted on pairs of rows across folds too, though measured within them
+    margin: float
 
     def shown(self, leak: float) -> float:
         """Return how much the search is expected to find of a leak in an arbitrary direction.
@@ -222,8 +230,9 @@ class _Power(NamedTuple):
 
     def finds(self, leak: float) -> bool:
         """Say whether a leak in an arbitrary direction would be kept from passing."""
-        unlucky = self.share._replace(value=self.share.estimate(self.shown(leak), -_MARGIN).item())
-        return _stands_out(leak, self.share) and unlucky.bound(CONFIDENCE) > self.tolerance
+        found = self.share.estimate(self.shown(leak), -self.margin).item()
+        high = self.share._replace(value=found).bound(CONFIDENCE)
+        return _stands_out(leak, self.share, self.margin) and high > self.tolerance
 
     def growth_to_find(self, leak: float) -> float:
         """Return by what factor the data must grow, in groups of the same sizes, to find `leak`."""
