@@ -179,7 +179,7 @@ def swap(run: Path, images: tuple[Path, ...], out: Path, overwrite: bool, device
         raise ValueError(f"{run} takes vectors, which have no picture; use encode and decode")
     from groupdis.pictures import swap_grid
 
-    batch = groupdis.load_images(images, like=model).images() / 255
+    batch = groupdis.load_images(images, like=model).floats()
     _files.write_picture(out, swap_grid(model, batch, batch), overwrite)
     say(f"{out} shows the top row's instance codes with the left column's group codes.")
 

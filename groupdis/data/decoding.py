@@ -170,9 +170,13 @@ def as_integers(values: np.ndarray) -> np.ndarray:
     low, high = values.min(), values.max()
     if np.isnan(low):
         raise ValueError("some pixels are NaN")
-    if low < -1e-3 or high > 1 + 1e-3:  # resampling may overshoot by a rounding
-        raise ValueError(f"float pixels must lie in [0, 1], got values from {low:g} to {high:g}")
+    require_unit_bounds(low, high)
     return np.rint(values.astype(np.float32) * 255).astype(np.uint8)
+
+
+def require_unit_bounds(low: float, high: float) -> None:
+    if not -1e-3 <= low <= high <= 1 + 1e-3:  # resampling may overshoot by a rounding
+        raise ValueError(f"float pixels must lie in [0, 1], got values from {low:g} to {high:g}")
 
 
 def rescaled(values: np.ndarray, lowest: int, bits: int) -> np.ndarray:

@@ -131,14 +131,18 @@ def describe_factor(factor: Tensor) -> str:
     return kind if known.all() else f"{kind}, {int((~known).sum()):,} unknown"
 
 
+def spelled(name: str | int, among: Mapping[Any, Any]) -> Any:
+    """Return the key that `name` means, if any. A table's headings are kept in lower case."""
+    return next((key for key in (name, str(name).casefold()) if key in among), None)
+
+
 def as_periods(circular: Circular, factors: Mapping[str, Tensor]) -> dict[str, float]:
     """Return the period of each circular factor, by its name in `factors`. By default it is 360."""
     names = [circular] if isinstance(circular, str) else circular or ()
     periods = {}
     for given in names:
         period = circular[given] if isinstance(circular, Mapping) else 360
-        name = given if given in factors else str(given).casefold()  # as a CSV file's headings are
-        if name not in factors:
+        if (name := spelled(given, factors)) is None:
             raise ValueError(f"{given!r} cannot be circular: the factors are {list(factors)}")
         if not (factors[name].is_floating_point() or _plainly_numbered(factors[name])):
             raise ValueError(f"{given!r} cannot be circular: it holds text, not numbers")

@@ -15,7 +15,7 @@ from groupdis._boundary import boundary, is_path
 from groupdis._files import as_path
 from groupdis.data import readers
 from groupdis.data.columns import Columns
-from groupdis.data.factors import Circular, as_factor, as_groups, as_numpy, as_periods
+from groupdis.data.factors import Circular, as_factor, as_groups, as_numpy, as_periods, spelled
 from groupdis.data.folders import is_held_out, is_training
 from groupdis.data.imageset import ImageSet
 from groupdis.data.opening import SPLIT, Key, Opened, open_data, with_labels
@@ -167,21 +167,16 @@ def _named(file: Path | None) -> Iterator[None]:
         raise ValueError(f"{file}: {damaged}{error}") from None
 
 
-def _spelled(name: Key, among: Mapping[Any, Any]) -> Any:
-    """Return the key that `name` means, if any. A table's headings are kept in lower case."""
-    return next((key for key in (name, str(name).casefold()) if key in among), None)
-
-
 def _group_key(
     opened: Opened, named: Key | None, earlier: Columns, origin: str, needed: bool
 ) -> Key | None:
     columns = opened.columns
     if named is not None:
-        if (key := _spelled(named, columns)) is None:
+        if (key := spelled(named, columns)) is None:
             raise ValueError(f"{origin} has no column {named!r} for groups, only {list(columns)}")
         return key
     usual = [name for name in (earlier.group, opened.group_column) if name is not None]
-    key = next((key for name in usual if (key := _spelled(name, columns)) is not None), None)
+    key = next((key for name in usual if (key := spelled(name, columns)) is not None), None)
     positions = [key for key in columns if isinstance(key, int)]
     if key is None and positions and needed:
         raise ValueError(
@@ -212,7 +207,7 @@ def _declared(
 ) -> dict[str, str]:
     declared = {name: kind for name, kind in earlier.items() if name in columns}
     for name, kind in kinds.items():
-        if (key := _spelled(name, columns)) is None:
+        if (key := spelled(name, columns)) is None:
             raise ValueError(f"{name!r} cannot be {kind}: the factors are {list(columns)}")
         declared[key] = kind
     return declared

@@ -14,6 +14,7 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from groupdis.data.decoding import require_unit_bounds
 from groupdis.data.imageset import ImageSet
 from groupdis.data.vectors import as_vectors
 
@@ -132,9 +133,7 @@ def require_unit_range(images: Tensor) -> None:
         return
     if images.is_cuda and torch.cuda.is_current_stream_capturing():
         return  # a graph cannot wait for a result
-    low, high = (bound.item() for bound in images.detach().aminmax())
-    if not -1e-3 <= low <= high <= 1 + 1e-3:  # resampling may overshoot by a rounding
-        raise ValueError(f"float pixels must lie in [0, 1], got values from {low:g} to {high:g}")
+    require_unit_bounds(*(bound.item() for bound in images.detach().aminmax()))
 
 
 def positive(**counts: int) -> None:

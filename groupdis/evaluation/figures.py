@@ -68,10 +68,7 @@ def _unlike(images: ImageSet, labels: Tensor | None, count: int, skip: int = 0) 
         skip *= count
     ranks, sizes = ranks_in_group(labels)
     by_label = labels.argsort(stable=True)
-    return (
-        images.images(by_label[((ranks - skip) % sizes)[by_label].argsort(stable=True)[:count]])
-        / 255
-    )
+    return images.floats(by_label[((ranks - skip) % sizes)[by_label].argsort(stable=True)[:count]])
 
 
 def examples(images: ImageSet) -> tuple[Tensor, Tensor]:
@@ -134,7 +131,7 @@ def _prepared(model: Model, images: ImageSet) -> Picture:
     """A sheet of the images as the model gets them, a row for each of the first groups."""
     groups = torch.arange(len(images)) // 10 if images.groups is None else images.groups
     numbers = groups.unique()[:8].tolist()
-    rows = [images.images((groups == number).nonzero()[:10, 0]) / 255 for number in numbers]
+    rows = [images.floats((groups == number).nonzero()[:10, 0]) for number in numbers]
     longest = max(map(len, rows))
     rows = [F.pad(row, [0] * 7 + [longest - len(row)], value=0.25) for row in rows]
     assert model.preparation is not None

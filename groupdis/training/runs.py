@@ -205,11 +205,10 @@ def load(
     run = as_path(run)
     model, weights = rebuilt(run, encoder, decoder), read_tensors(run / WEIGHTS)
     shapes = [{name: x.shape for name, x in side.items()} for side in (model.state_dict(), weights)]
-    for name, _ in sorted(shapes[0].items() ^ shapes[1].items()):
-        if (found := re.fullmatch(r"(encoder|decoder)\.module\.(.*)", name)) and (
-            encoder,
-            decoder,
-        ) != (None, None):
+    if differing := shapes[0].items() ^ shapes[1].items():
+        name = min(differing)[0]
+        found = re.fullmatch(r"(encoder|decoder)\.module\.(.*)", name)
+        if found and (encoder is not None or decoder is not None):
             raise ValueError(f"this {found[1]} differs from that of {run}, in {found[2]}")
         raise ValueError(f"{run} is damaged: its {CONFIG} and {WEIGHTS} disagree on {name}")
     if (run / SEEN).exists():
