@@ -10,6 +10,7 @@ from torch import arange, cat, rand, randn
 from groupdis.evaluation import Evaluation, probes, score_codes, summary, write_report
 from groupdis.evaluation.dependence import TOLERANCE, Searcher
 from groupdis.evaluation.folds import Folds
+from groupdis.evaluation.leaks import find_leaks, judged_rows
 from groupdis.evaluation.searches import Target
 from groupdis.evaluation.shares import Span
 from groupdis.evaluation.verdicts import SMALL_GROUPS, Verdict
@@ -164,6 +165,21 @@ def test_a_pass_says_what_small_groups_cannot_show():
         found = score_codes(randn(2000, 2), group_code(ids, 16), groups=ids).verdicts[SECOND]
         assert found.result == "pass"
         assert (SMALL_GROUPS in found.reason) == (size == 2)
+
+
+def test_all_images_are_searched_for_what_a_sample_cannot_show():
+    case = calibration.Case("continuous", None, 6000, 1500, False, 32)
+    codes, ids, factors, cause = calibration.simulate(case)
+    sample = judged_rows(arange(6000), ids, 2500)
+
+    def leak(rows=None):
+        return find_leaks("instance", codes, ids, factors, "group", rows)[0][0]
+
+    assert (leak(sample).result, leak(sample).found.each_group) == ("pass", False)
+    assert (leak().result, leak().found.each_group) == ("pass", True)
+    outside = ~torch.isin(arange(6000), sample)
+    codes["group"] += 0.3 * (outside * cause)[:, None] * randn(1500, 32)[ids]
+    assert (leak(sample).result, leak().result) == ("pass", "fail")
 
 
 def test_pairs_that_differ_in_two_spreads_at_once_are_not_blamed():

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from groupdis.evaluation import features
 from groupdis.evaluation.folds import FOLDS, Folds, numbered
-from groupdis.evaluation.searches import FEWEST_ROWS, Code, Finding, Target, search
+from groupdis.evaluation.searches import FEWEST_ROWS, Code, Finding, Target, search, search_apart
 from groupdis.evaluation.shares import Share
 
 # The least that 2,000 images in groups of two can rule out: three standard errors of the
@@ -62,6 +62,24 @@ class Searcher:
 
     def measure(self, target: Target, known: Tensor | None = None) -> Dependence | None:
         """Use the rows marked in `known`. Return None if the target does not vary among them."""
+        prepared = self._prepared(target, known)
+        return prepared and _measured(*prepared)
+
+    def clears_each_group(self, target: Target, known: Tensor | None = None) -> bool | None:
+        """Look only for a leak that differs in each group, and return None on any sign of one.
+
+        Otherwise say whether a clear one would have shown.
+        """
+        if (prepared := self._prepared(target, known)) is None:
+            return None
+        code, target = prepared
+        clear = _odds_times(1 / _balancing_gain(target.values), CLEAR_LEAK)
+        findings = list(search_apart(code, target))
+        if any(_significant(one, len(findings)) or _suspect(one, clear) for one in findings):
+            return None
+        return _shows_apart(findings, clear, _MARGIN)
+
+    def _prepared(self, target: Target, known: Tensor | None) -> tuple[Code, Target] | None:
         rows = torch.arange(len(self.code)) if known is None else known.nonzero()[:, 0]
         classes = not target.values.is_floating_point()
         groups = (
@@ -82,7 +100,7 @@ class Searcher:
         else:
             code = Code(self.code[rows], Folds(groups[rows], within=True))
             self._last = rows, code
-        return _measured(code, target._replace(values=target.values[rows][code.folds.order]))
+        return code, target._replace(values=target.values[rows][code.folds.order])
 
 
 def _accompanied(rows: Tensor, labels: Tensor) -> Tensor:
@@ -128,8 +146,7 @@ def _measured(code: Code, target: Target) -> Dependence:
         needed = needed if low > 0 and value > tolerance else max(needed, _SPARE * growth)
     if best.confounded and best.share.bound(1 - CONFIDENCE) > tolerance:
         needed = math.inf
-    apart = [finding.share for finding in findings if finding.apart and not finding.rough]
-    each_group = not code.grouped or any(_stands_out(clear, share, margin) for share in apart)
+    each_group = not code.grouped or _shows_apart(findings, clear, margin)
     if images < _FEW_IMAGES and not each_group and high < clear:
         high, needed = clear, max(needed, _FEW_IMAGES / images)
     return Dependence(
@@ -149,20 +166,29 @@ def _significant(finding: Finding, searches: int) -> bool:
     return finding.share.bound(_FALSE_ALARMS / searches / finding.tries) > 0
 
 
+def _suspect(finding: Finding, clear: float) -> bool:
+    """Say whether the finding makes a clear leak likelier than none."""
+    return not finding.rough and finding.share.evidence(clear) > math.log(finding.tries)
+
+
+def _shows_apart(findings: list[Finding], clear: float, margin: float) -> bool:
+    """Say whether a clear leak that differs in each group would have shown in some finding."""
+    return any(f.apart and not f.rough and _stands_out(clear, f.share, margin) for f in findings)
+
+
 def _strongest(
     findings: list[Finding], tolerance: float, clear: float
 ) -> tuple[Finding, float, float]:
     """Return the finding that decides, and the interval.
 
     The first search always counts. Each of the others does once it is significant among all that
-    were tried. Short of that, it still bars a pass if it makes a clear leak likelier than none.
+    were tried. Short of that, it still bars a pass if it is suspect.
     """
     counted: list[tuple[Finding, float, float]] = []
     for finding in findings:
         share, tries = finding.share, finding.tries
         significant = _significant(finding, len(findings))
-        suspect = not finding.rough and share.evidence(clear) > math.log(tries)
-        if significant or suspect or not counted:
+        if significant or _suspect(finding, clear) or not counted:
             proved = (significant or not counted) and not finding.confounded
             low = share.bound((1 - CONFIDENCE) / tries) if proved else 0.0
             counted.append((finding, low, share.bound(CONFIDENCE)))

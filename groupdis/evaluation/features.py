@@ -27,8 +27,8 @@ def varying(values: Tensor) -> Tensor:
 def standardised(values: Tensor) -> Tensor:
     """Give each column mean 0 and variance 1, in float64. Constant ones are left out."""
     values = values[:, varying(values)].double()
-    values = values - values.mean(0)
-    return values / values.square().mean(0).sqrt()
+    values -= values.mean(0)
+    return values.div_(values.square().mean(0).sqrt())
 
 
 def beyond_rounding(deviations: Tensor, values: Tensor) -> Tensor:
@@ -63,8 +63,8 @@ def waves(values: Tensor, count: int = WAVES) -> Tensor:
     rises = ordered.diff(dim=1, prepend=ordered[:, :1]) > 0
     # Equal values share a rank.
     ranks = torch.empty_like(positions).scatter_(1, order, (positions * rises).cummax(1).values)
-    angles = (ranks.T.contiguous() + 0.5) * (math.pi / len(values))
-    return (angles[..., None] * torch.arange(1, count + 1)).cos_()
+    angles = (torch.arange(len(values)) + 0.5) * (math.pi / len(values))
+    return F.embedding(ranks.T, (angles[:, None] * torch.arange(1, count + 1)).cos_())
 
 
 def special_axes(white: Tensor) -> Tensor:

@@ -38,10 +38,6 @@ class Leak(NamedTuple):
         return "pass" if self.found.high < TOLERANCE else "not measured"
 
     @property
-    def settled(self) -> bool:
-        return self.result == "fail" or (self.result == "pass" and self.found.each_group)
-
-    @property
     def subject(self) -> str:
         return self.factor if self.factor == WHAT_VARIES else f"“{self.factor}”"
 
@@ -65,45 +61,69 @@ def find_leaks(
     rows = judged_rows(torch.arange(len(codes[home])) if rows is None else rows, ids)
     # Time grows with rows and dimensions, so large codes get all the rows only if they need them.
     sample = judged_rows(rows, ids, max(_FIRST_ROWS, _FIRST_VALUES // codes[OTHER[home]].shape[1]))
-    leaks, untested = _leaks(home, codes, ids, factors, group_title, sample)
-    if len(sample) < len(rows) and (untested or not all(leak.settled for leak in leaks)):
-        return _leaks(home, codes, ids, factors, group_title, rows)
-    return leaks, untested
+    leaks, untested = _Inquiry(home, codes, ids, factors, group_title, sample).leaks()
+    if len(sample) == len(rows):
+        return leaks, untested
+    whole = _Inquiry(home, codes, ids, factors, group_title, rows)
+    if untested or any(leak.result == "not measured" for leak in leaks):
+        return whole.leaks()
+    confirmed = [whole.confirmed(leak) for leak in leaks]
+    return whole.leaks() if None in confirmed else (list(filter(None, confirmed)), [])
 
 
-def _leaks(
-    home: str,
-    codes: Mapping[str, Tensor],
-    ids: Tensor | None,
-    factors: Mapping[str, Factor],
-    group_title: str,
-    rows: Tensor,
-) -> tuple[list[Leak], list[str]]:
-    groups = None if ids is None else ids[rows]
-    searcher = Searcher(codes[OTHER[home]][rows], groups if home == "instance" else None)
-    targets = {
-        name: Target(factor.values[rows], factor.circular)
-        for name, factor in factors.items()
-        if factor.home == home
-    }
-    if home == "group" and groups is not None:
-        targets = {group_title: Target(groups)} | targets
-    leaks, untested = [], []
-    for name, target in targets.items():
-        known = is_known(target.values)
-        if (found := searcher.measure(target, known)) is None:
-            untested.append(name)
-            continue
-        # Among common classes, a leak of a rare one would be diluted.
-        for members in _rare_classes(target.values, known) if name in factors else ():
-            alone = searcher.measure(Target(members.long()), known)
-            if alone and alone.significant and alone.low > found.low and alone.high > found.high:
-                found = alone._replace(form=f"{alone.form}, for one rare class")
-        leaks.append(Leak(name, home, found))
-    if home == "instance" and groups is not None and not leaks:
-        found = searcher.measure(Target(codes["instance"][rows]))
-        leaks += [] if found is None else [Leak(WHAT_VARIES, home, found)]
-    return leaks, untested
+class _Inquiry:
+    """What the other code holds of all that belongs in the code `home`, on `rows`."""
+
+    def __init__(
+        self,
+        home: str,
+        codes: Mapping[str, Tensor],
+        ids: Tensor | None,
+        factors: Mapping[str, Factor],
+        group_title: str,
+        rows: Tensor,
+    ) -> None:
+        groups = None if ids is None else ids[rows]
+        within = groups if home == "instance" else None
+        self.home, self.searcher = home, Searcher(codes[OTHER[home]][rows], within)
+        self.factors = {
+            name: Target(factor.values[rows], factor.circular)
+            for name, factor in factors.items()
+            if factor.home == home
+        }
+        self.targets = self.factors
+        if home == "group" and groups is not None:
+            self.targets = {group_title: Target(groups)} | self.factors
+        self.stand_in = None if within is None else Target(codes["instance"][rows])
+
+    def leaks(self) -> tuple[list[Leak], list[str]]:
+        leaks, untested = [], []
+        for name, target in self.targets.items():
+            known = is_known(target.values)
+            if (found := self.searcher.measure(target, known)) is None:
+                untested.append(name)
+                continue
+            # Among common classes, a leak of a rare one would be diluted.
+            for members in _rare_classes(target.values, known) if name in self.factors else ():
+                one = self.searcher.measure(Target(members.long()), known)
+                if one and one.significant and one.low > found.low and one.high > found.high:
+                    found = one._replace(form=f"{one.form}, for one rare class")
+            leaks.append(Leak(name, self.home, found))
+        if self.stand_in is not None and not leaks:
+            found = self.searcher.measure(self.stand_in)
+            leaks += [] if found is None else [Leak(WHAT_VARIES, self.home, found)]
+        return leaks, untested
+
+    def confirmed(self, leak: Leak) -> Leak | None:
+        """Extend a pass on a sample to leaks that differ in each group, or return None in doubt."""
+        if leak.result == "fail" or leak.found.each_group:
+            return leak
+        target = self.targets.get(leak.factor, self.stand_in)
+        assert target is not None
+        cleared = self.searcher.clears_each_group(target, is_known(target.values))
+        if cleared is None:
+            return None
+        return leak._replace(found=leak.found._replace(each_group=cleared))
 
 
 def judged_rows(rows: Tensor, ids: Tensor | None, most: int = MOST_JUDGED) -> Tensor:

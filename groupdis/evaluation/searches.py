@@ -56,11 +56,13 @@ class Code:
     def centre(self, values: Tensor) -> Tensor:
         return centred(values, self.folds.groups) if self.grouped else values
 
-    def unit(self, functions: Tensor) -> Tensor:
+    def unit(self, functions: Tensor, most: int | None = None) -> Tensor:
         """Return `functions` mixed so that their contrasts are uncorrelated and of variance 1."""
         contrasts = self.folds.contrasts(functions.double())
         # Any more, and they would fit everything.
-        mixes = features.whitening(contrasts, _COLLINEAR)[:, : max(1, len(contrasts) // 3)]
+        mixes = features.whitening(contrasts, _COLLINEAR)[:, : max(1, len(contrasts) // 3)][
+            :, :most
+        ]
         return ((functions - functions.mean(0)).double() @ mixes).float()
 
     @cached_property
@@ -73,30 +75,31 @@ class Code:
         return torch.cat([self.points.float(), special.float()], dim=1)
 
     @cached_property
+    def straight(self) -> dict[str, "_Family"]:
+        """The families of linear functions."""
+        families = {_DIRECTION: self.unit(self.white)[:, None], _AXIS: self.points[..., None]}
+        return {form: _Family(values.float(), self.folds) for form, values in families.items()}
+
+    @cached_property
     def families(self) -> dict[str, "_Family"]:
-        points = self.points.float()
         axes = self.axes
         if self.grouped:  # where groups differ least, a value says more than its deviation does
             within = self.centre(self.values).var(0) / self.values.var(0)
             raw = self.values[:, within.argsort(descending=True)[:_MOST_RAW]]
             axes = torch.cat([axes, features.standardised(raw).float()], dim=1)
-        families = {
-            _DIRECTION: self.unit(self.white)[:, None],
-            _AXIS: points[..., None],
-            _CURVE: features.curves(axes),
-            "in several dimensions together": self.unit(features.bumps(points))[:, None],
-        }
-        return {form: _Family(values, self.folds) for form, values in families.items()}
+        bumps = self.unit(features.bumps(self.points.float()))[:, None]
+        bent = {_CURVE: features.curves(axes), "in several dimensions together": bumps}
+        return self.straight | {form: _Family(values, self.folds) for form, values in bent.items()}
 
     @cached_property
     def linear(self) -> Tensor:
         """The contrasts of the whitened code."""
-        return torch.cat(self.families[_DIRECTION].parts)[:, 0]
+        return torch.cat(self.straight[_DIRECTION].parts)[:, 0]
 
     @cached_property
     def deviations(self) -> Tensor:
         """The whitened code of each row."""
-        return self.families[_DIRECTION].values[:, 0]
+        return self.straight[_DIRECTION].values[:, 0]
 
     @cached_property
     def neighbours(self) -> Tensor:
@@ -161,6 +164,26 @@ class _Covariances(NamedTuple):
         return torch.stack(scores, dim=1)
 
 
+class _Functions(NamedTuple):
+    """Of a target."""
+
+    every: Tensor
+    simple: Tensor  # the first of them
+    few: Tensor  # contrasts of some mixes of those
+
+
+def _functions(code: Code, target: Target) -> _Functions:
+    values = target.values
+    if not values.is_floating_point():
+        functions, count = features.of_classes(values)
+    elif target.circular:
+        functions, count = features.of_angles(values)
+    else:
+        functions, count = features.of_numbers(values, code.centre if code.grouped else None)
+    simple = functions[:, :count]
+    return _Functions(functions, simple, code.folds.contrasts(code.unit(simple, _MOST_SIMPLE)))
+
+
 def search(code: Code, target: Target) -> Iterator[Finding]:
     """Yield what each search finds, beginning with the worst direction.
 
@@ -171,18 +194,11 @@ def search(code: Code, target: Target) -> Iterator[Finding]:
         yield from _held_out(code, code.families, torch.ones(len(values), 1))
         yield _nearest(code, values)
         return
-    numeric = values.is_floating_point()
-    if not numeric:
-        functions, count = features.of_classes(values)
-    elif target.circular:
-        functions, count = features.of_angles(values)
-    else:
-        functions, count = features.of_numbers(values, code.centre if code.grouped else None)
-    simple = functions[:, :count]
+    numeric, made = values.is_floating_point(), _functions(code, target)
+    functions, simple, few = made
     every = folds.contrasts(code.unit(functions))
     if not every.shape[1]:  # the target varies only between the pieces of a group
         return
-    few = folds.contrasts(code.unit(simple)[:, :_MOST_SIMPLE])
     yield from _held_out(code, code.families, every)
     # A row's deviation from the mean of its group of m holds its fellows' spreads too. That leaves
     # (m - 2) / m of a leak in a spread to be seen within the group.
@@ -198,12 +214,19 @@ def search(code: Code, target: Target) -> Iterator[Finding]:
     complete = every.shape[1] == 1 and code.linear.shape[1] == code.white.shape[1]
     yield _direct(code, simple, apart=False)._replace(complete=complete)
     yield _nearest(code, simple if numeric else values)
-    if not code.grouped or not few.shape[1]:
+    yield from search_apart(code, target, made)
+
+
+def search_apart(code: Code, target: Target, made: _Functions | None = None) -> Iterator[Finding]:
+    """Yield what the searches find that allow each group a pattern of its own."""
+    if not code.grouped:
+        return
+    folds, (functions, simple, few) = code.folds, made or _functions(code, target)
+    if not few.shape[1]:
         return
     if (folds.pieces[folds.compared].diff() == 0).sum() >= FEWEST_ROWS:
         yield _direct(code, simple, apart=True)
-        straight = {form: code.families[form] for form in (_DIRECTION, _AXIS)}
-        yield from _held_out(code, straight, few, apart=True)
+        yield from _held_out(code, code.straight, few, apart=True)
     yield from _across_pairs(code, target, functions, simple)
 
 
