@@ -1,4 +1,5 @@
 import gzip
+from urllib.error import URLError
 
 import pytest
 import torch
@@ -168,3 +169,13 @@ def test_a_damaged_file_is_named(content, tmp_path):
     (tmp_path / "MNIST/raw/t10k-labels-idx1-ubyte.gz").write_bytes(content)
     with pytest.raises(ValueError, match=r"t10k-labels-idx1-ubyte\.gz is damaged"):
         data.load_mnist(tmp_path)
+
+
+@pytest.mark.parametrize("load", [data.load_mnist, data.mnist.load_writers])
+def test_a_failed_download_says_what_to_do(load, tmp_path, monkeypatch):
+    def offline(*arguments, **named):
+        raise URLError("no route")
+
+    monkeypatch.setattr("torchvision.datasets.mnist.download_and_extract_archive", offline)
+    with pytest.raises(OSError, match=r"^Q?MNIST could not be downloaded .*no route.*--data"):
+        load(tmp_path, download=True)

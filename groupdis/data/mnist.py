@@ -2,6 +2,7 @@
 
 import gzip
 import zlib
+from http.client import HTTPException
 from importlib.resources import files
 from pathlib import Path
 from typing import NamedTuple
@@ -38,9 +39,7 @@ def load_mnist(root: Path | str | None = None, download: bool = False) -> tuple[
             for kind, dims in [("images", 3), ("labels", 1)]
         }
         if download and not all(_find(folder / name) for name in names.values()):
-            from torchvision.datasets import MNIST
-
-            MNIST(as_path(root), download=True)
+            _download("MNIST", as_path(root))
         arrays = {key: _read_idx(folder / name) for key, name in names.items()}
     train, test = (
         Digits(
@@ -62,11 +61,22 @@ def load_writers(root: Path | str | None, download: bool = False) -> tuple[Tenso
     paths = {s: as_path(root) / f"QMNIST/raw/qmnist-{s}-labels-idx2-int" for s in ("train", "test")}
     for split, path in paths.items():
         if download and not _find(path):
-            from torchvision.datasets import QMNIST
-
-            QMNIST(as_path(root), split, download=True)
+            _download("QMNIST", as_path(root), split)
     train, test = (torch.tensor(_read_idx(path)[:, 2].astype(np.int64)) for path in paths.values())
     return train, test[:10_000]
+
+
+def _download(name: str, root: Path, *split: str) -> None:
+    from torchvision import datasets
+
+    try:
+        getattr(datasets, name)(root, *split, download=True)
+    except (RuntimeError, OSError, HTTPException) as error:
+        cause = str(error).strip().rpartition("\n")[2]  # torchvision lists each mirror's
+        raise OSError(
+            f"{name} could not be downloaded ({cause}). Check the network, or put its files "
+            f"into {root / name / 'raw'} and give --data {root}."
+        ) from error
 
 
 def _find(path: Path) -> Path | None:
