@@ -33,9 +33,28 @@ def plain_arguments(function: Callable[Arguments, Result]) -> Callable[Arguments
 
 
 @contextmanager
-def usual_state() -> Iterator[None]:
-    """Give torch the defaults that it starts with, and afterwards the caller's again."""
+def without_tf32() -> Iterator[None]:
+    """Keep cuDNN from rounding float32 to 10 bits in convolutions, as it does by default.
+
+    torch has an older and a newer switch for it, and refuses to read the older once they disagree.
+    torch.compile and torch.export read it, so it is the one to use while it can be read.
+    """
+    cudnn: Any = torch.backends.cudnn
     with ExitStack() as stack:
+        try:
+            if cudnn.allow_tf32:
+                stack.callback(setattr, cudnn, "allow_tf32", True)
+                cudnn.allow_tf32 = False
+        except RuntimeError:
+            stack.callback(setattr, cudnn.conv, "fp32_precision", cudnn.conv.fp32_precision)
+            cudnn.conv.fp32_precision = "ieee"
+        yield
+
+
+@contextmanager
+def usual_state() -> Iterator[None]:
+    """Give torch the defaults that it starts with, but no TF32, and then the caller's again."""
+    with without_tf32(), ExitStack() as stack:
         if (dtype := torch.get_default_dtype()) is not torch.float32:
             stack.callback(torch.set_default_dtype, dtype)
             torch.set_default_dtype(torch.float32)

@@ -8,27 +8,42 @@ from torch import Tensor
 
 import groupdis
 from groupdis import ops
+from groupdis._boundary import usual_state
+from groupdis.ops import _gpus
 from groupdis.ops._cases import CASES, Case
 from groupdis.ops._native import build, instruction_set
 
 GROUPS = 6  # of which the last stays empty
-_TOLERANCES = {torch.float32: 2e-3, torch.bfloat16: 5e-2}  # float32 allows for TF32 convolutions
+_TOLERANCES = {torch.float32: 2e-4, torch.bfloat16: 5e-2}  # TF32 would not pass for float32
 
 
-def _devices() -> list[torch.device]:
-    return [torch.device("cpu"), *[torch.device("cuda")] * torch.cuda.is_available()]
+def _obstacles() -> list[str]:
+    """Return for each GPU why the kernels do not run on it, or nothing if they do."""
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    return ["they are for CUDA" if torch.version.hip else _gpus.obstacle(i) for i in range(count)]
+
+
+def _gpu_facts() -> dict[str, str]:
+    facts = {}
+    for index, why in enumerate(_obstacles()):
+        used = f"plain PyTorch, not our kernels: {why}" if why else "our kernels"
+        facts[f"GPU {index}"] = f"{torch.cuda.get_device_name(index)}, on {used}"
+    if torch.version.cuda is None:
+        return facts or {"GPUs": "none: this torch was built without CUDA"}
+    return facts or {"GPUs": f"none with a driver for torch's CUDA {torch.version.cuda}"}
 
 
 def describe() -> str:
     architectures = " ".join(f"sm_{number}" for number in build.cuda_architectures.split())
-    gpus = [torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count())]
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     facts = {
         "groupdis": f"{groupdis.__version__}, kernels {build.source_hash}",
         "torch": f"{torch.__version__}, on Python {platform.python_version()}",
         "CPU kernels": f"{instruction_set}, {torch.get_num_threads()} threads",
-        "CUDA kernels": architectures or "none: built without nvcc, so CPU kernels only",
-        "GPUs": ", ".join(gpus) or "none",
-        "auto precision": "bf16" if ops.fast_at_bfloat16(_devices()[-1]) else "fp32",
+        "CUDA kernels": architectures or f"none, because {build.why_no_cuda}",
+        **_gpu_facts(),
+        "auto precision": "bf16" if ops.fast_at_bfloat16(device) else "fp32",
+        "fp32": "without TF32 convolutions, so that codes agree across devices",
     }
     return "\n".join(f"{name:<15} {fact}" for name, fact in facts.items())
 
@@ -56,6 +71,7 @@ def results(case: Case, groups: Tensor, operands: list[Tensor]) -> list[Tensor]:
     return [*outputs, *(tensor.grad for tensor in operands if tensor.grad is not None)]
 
 
+@usual_state()
 def _error(cases: list[Case], dtype: torch.dtype, device: torch.device) -> float:
     """Return the largest relative distance of a result from the twin's, which runs in float32."""
     gaps = []
@@ -85,6 +101,7 @@ def check_on(device: torch.device) -> Iterator[tuple[str, bool]]:
 
 
 def check() -> Iterator[tuple[str, bool]]:
-    """Do `check_on` for each device."""
-    for device in _devices():
-        yield from check_on(device)
+    """Do `check_on` for the CPU, and for the first GPU on which the kernels run."""
+    yield from check_on(torch.device("cpu"))
+    if "" in (obstacles := _obstacles()):
+        yield from check_on(torch.device("cuda", obstacles.index("")))

@@ -1,8 +1,8 @@
 """Everything that only a GPU can check, in one command that needs no network.
 
-It builds in place for the card that is present, then runs the CUDA tests, compute-sanitizer and the
-benchmarks, and writes a summary and their logs. Each stage has a time limit, and a stage that fails
-or runs out does not stop the next.
+It takes the installed kernels or, if those do not run, builds them in place for the card that is
+present. It then runs the CUDA tests, compute-sanitizer and the benchmarks, and writes a summary and
+their logs. Each stage has a time limit, and a stage that fails or runs out does not stop the next.
 """
 
 import argparse
@@ -41,7 +41,12 @@ def tests(name: str, *selection: str) -> Stage:
     return Stage(name, 130, [*PYTEST, *selection], (("GROUPDIS_TEST_HUGE", "1"),))
 
 
-BUILD = Stage("build", 240, [sys.executable, "setup.py", "build_ext", "--inplace"])
+# Without the kernels, every later stage would skip its tests or time the twins.
+_PROBE = "from groupdis.ops._gpus import obstacle; raise SystemExit(obstacle(0) or 0)"
+KERNELS = Stage("kernels", 60, [sys.executable, "-c", _PROBE])
+BUILD = Stage(
+    "build", 240, [sys.executable, "setup.py", "build_ext", "--inplace"], (("GROUPDIS_CUDA", "1"),)
+)
 CHECKS = [
     tests("ops", "tests/ops", "tests/test_op_integration.py", "-k", "cuda"),
     tests("huge", "tests/test_huge.py", "-k", "cuda"),
@@ -63,7 +68,7 @@ BENCHMARKS = {
 def run(stage: Stage, out: Path) -> str:
     """Return the stage's line of the summary."""
     if not shutil.which(stage.command[0]):
-        return f"| {stage.name} | FAILED: no {stage.command[0]} | |"
+        return f"| {stage.name} | not run: there is no {stage.command[0]} | |"
     start = time.monotonic()
     with (out / f"{stage.name}.log").open("w") as log:
         environment = os.environ | dict(stage.environment)
@@ -80,6 +85,12 @@ def run(stage: Stage, out: Path) -> str:
     return f"| {stage.name} | {verdict} | {time.monotonic() - start:.0f} |"
 
 
+def get_kernels(out: Path) -> list[str]:
+    """Return the summary's first lines. The last says whether the kernels run."""
+    line = run(KERNELS, out)
+    return [line] if "passed" in line else [run(BUILD, out), run(KERNELS, out)]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=ROOT / "runs/gpu-check", help="for the results")
@@ -94,12 +105,13 @@ def main() -> None:
         sys.exit("error: torch sees no GPU")
     deadline = time.monotonic() + options.seconds
     options.out.mkdir(parents=True, exist_ok=True)
-    # As in an installation, the card's code is made from the PTX of the oldest architecture.
-    os.environ["TORCH_CUDA_ARCH_LIST"] = "7.5 {}.{}".format(*torch.cuda.get_device_capability())
+    # As in an installation, a newer card's code is made from the PTX of sm_80.
+    card = torch.cuda.get_device_capability()
+    os.environ["TORCH_CUDA_ARCH_LIST"] = "{}.{} {}.{}".format(*min(card, (8, 0)), *card)
     wanted = options.only or ["checks", *BENCHMARKS]
 
-    lines = [run(BUILD, options.out)]
-    if "passed" in lines[0]:
+    lines = get_kernels(options.out)
+    if "passed" in lines[-1]:
         with ThreadPoolExecutor(len(CHECKS)) as pool:  # these are not timed, so they share the card
             lines += pool.map(
                 lambda stage: run(stage, options.out), CHECKS if "checks" in wanted else []
@@ -117,7 +129,7 @@ def main() -> None:
     tables = [log.read_text() for log in sorted(options.out.glob("benchmark-*.log"))]
     (options.out / "summary.md").write_text("\n".join([summary, *tables]))
     print(summary)
-    sys.exit(any("passed" not in line for line in lines))
+    sys.exit(any("FAILED" in line or "out of time" in line for line in lines))
 
 
 if __name__ == "__main__":

@@ -4,16 +4,19 @@ import pytest
 import torch
 from hypothesis import settings
 
+from groupdis import ops
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 
 if library := os.environ.get("GROUPDIS_TEST_KERNELS"):
     # tests/test_cuda_on_host.py runs the op tests again with this library as the CPU kernels.
-    import groupdis.ops  # noqa: F401
-
     torch.ops.load_library(library)
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+needs_gpu = pytest.mark.skipif(
+    not (torch.cuda.is_available() and ops.has_kernels(torch.device("cuda"))),
+    reason="needs a GPU on which the kernels run",
+)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])

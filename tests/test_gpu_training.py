@@ -8,6 +8,7 @@ import torch
 from groupdis.data import Feed
 from groupdis.training.graph import WARMUP_STEPS
 from tests.conftest import needs_gpu
+from tests.ops.cases import assert_near
 from tests.trainers import KINDS, same_weights, tiny, trained
 
 pytestmark = needs_gpu
@@ -22,6 +23,21 @@ def test_graphed_and_ungraphed_training_agree(kind, precision):
     assert same_weights(
         *(trained(kind, graph=graph, precision=precision, **GPU) for graph in (True, False))
     )
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_twins_train_alike_under_replay(kind):
+    """They sum with atomics, so their bits may differ."""
+    trainers = [tiny(kind, graph=graph, backend="torch", **GPU) for graph in (True, False)]
+    for trainer in trainers:
+        trainer.fit(progress=False)
+    assert_near(*(torch.tensor(trainer.history) for trainer in trainers), 1e-2)
+
+
+def test_codes_agree_across_devices():
+    model, images = trained(), torch.rand(64, 3, 28, 28)
+    expected = torch.cat(model.encode(images), 1)
+    assert_near(torch.cat(model.cuda().encode(images), 1), expected, 5e-5)
 
 
 def test_two_replays_draw_different_noise():

@@ -17,8 +17,6 @@ every_kind = pytest.mark.parametrize("kind", KINDS)
 
 @pytest.fixture
 def _twins_draw_the_kernels_noise(monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-
     def standard_normal(like):
         with ops.backend("native"):
             return ops.reparameterize(torch.zeros_like(like), torch.zeros_like(like))[0]
@@ -181,8 +179,14 @@ def step_on_meta(trainer):
 
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if "function" not in kind])
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_a_step_neither_waits_for_the_device_nor_leaves_it(kind, precision):
-    assert step_on_meta(tiny(kind, device="meta", precision=precision)) == 2
+@pytest.mark.parametrize("backend", ops.BACKENDS)
+def test_a_step_neither_waits_for_the_device_nor_leaves_it(kind, precision, backend, monkeypatch):
+    def fused_adamw(*lists, lr, **numbers):
+        """torch has none for the meta device. It can be captured if all of these are there."""
+        assert all(tensor.is_meta for tensor in tree_leaves((lists, lr)))
+
+    monkeypatch.setattr(torch, "_fused_adamw_", fused_adamw)
+    assert step_on_meta(tiny(kind, device="meta", precision=precision, backend=backend)) == 2
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,20 @@ class Stream {
   void* stream_ = nullptr;
 };
 
+__global__ void do_nothing() {}
+
 }  // namespace groupdis
+
+// A launch is refused at once if the driver or the card cannot run this library's code.
+extern "C" __attribute__((visibility("default"))) int groupdis_probe(int device, void* stream,
+                                                                     const char** text) {
+  cudaError_t error = cudaSetDevice(device);
+  if (error == cudaSuccess) {
+    error = cudaLaunchKernel(groupdis::do_nothing, 1, 1, nullptr, 0, cudaStream_t(stream));
+  }
+  *text = cudaGetErrorString(error);
+  return error;
+}
 
 #include "cuda/ops.h"
 

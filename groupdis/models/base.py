@@ -1,6 +1,7 @@
 """What the trainer, and users, can ask of every model."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import asdict, is_dataclass, replace
 from functools import wraps
 from math import prod
@@ -9,9 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from groupdis import ops
-from groupdis._boundary import boundary, plain_arguments
+from groupdis._boundary import boundary, plain_arguments, without_tf32
 from groupdis._progress import progress_bar
 from groupdis.data import ImageSet, Preparation, Source
 from groupdis.data.columns import Columns
@@ -308,11 +310,12 @@ class Model(Objective):
         values = _RUN_VALUES["cpu" if self._like.is_cpu else "other"]
         size = max(1, values // prod(self.image_shape))
         size = min(size, most or size)
-        if rows.shape[0] <= size:
-            return function(rows).contiguous()
-        first = function(rows[:size])
-        out = first.new_empty(len(rows), *first.shape[1:])
-        out[:size] = first
-        for start in range(size, len(rows), size):
-            out[start : start + size] = function(rows[start : start + size])
+        with nullcontext() if self._like.is_cpu or is_compiling() else without_tf32():
+            if rows.shape[0] <= size:
+                return function(rows).contiguous()
+            first = function(rows[:size])
+            out = first.new_empty(len(rows), *first.shape[1:])
+            out[:size] = first
+            for start in range(size, len(rows), size):
+                out[start : start + size] = function(rows[start : start + size])
         return out

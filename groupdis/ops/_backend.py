@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from groupdis.ops._native import build, has_cuda_kernels, instruction_set
+from groupdis.ops._gpus import runs_kernels
+from groupdis.ops._native import build, instruction_set
 
 BACKENDS = ("native", "torch")
 _native = True
@@ -31,8 +32,10 @@ def backend(name: str) -> Iterator[None]:
 
 
 def has_kernels(device: torch.device) -> bool:
-    """Say whether groupdis has kernels for this kind of device, whether or not they were built."""
-    return device.type in ("cpu", "meta") or (device.type == "cuda" and torch.version.hip is None)
+    """Say whether groupdis's kernels run on `device`. A CUDA device without them warns once."""
+    if device.type == "cuda":
+        return torch.version.hip is None and runs_kernels(device.index)
+    return device.type in ("cpu", "meta")
 
 
 def fast_at_bfloat16(device: torch.device) -> bool:
@@ -51,14 +54,7 @@ def use_kernel(tensor: Tensor) -> bool:
         return False
     if not _native or tensor.is_cpu:
         return _native
-    if not has_kernels(tensor.device):
-        return False
-    if tensor.is_cuda and not has_cuda_kernels:
-        raise RuntimeError(
-            "groupdis was built without CUDA kernels because nvcc was not found. Reinstall it "
-            "with nvcc on PATH, or choose plain PyTorch: --backend torch, ops.backend('torch')."
-        )
-    return True
+    return has_kernels(tensor.device)
 
 
 def apply(function: Any, *arguments: Any) -> Any:

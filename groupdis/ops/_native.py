@@ -1,4 +1,4 @@
-"""Loads the compiled kernels. A failure is an ImportError: nothing falls back to plain PyTorch."""
+"""Loads the CPU's kernels. A failure is an ImportError: nothing falls back to plain PyTorch."""
 
 from importlib import import_module
 from importlib.util import find_spec
@@ -20,9 +20,10 @@ if (_checkout / "math/segments.h").exists() and source_hash(_checkout) != build.
     raise ImportError(f"groupdis was compiled from other sources than {_checkout}. {_REINSTALL}")
 
 
-def _load(name: str) -> None:
+def load(name: str) -> str:
+    """Register the kernels of a library, and return its path."""
     spec = find_spec(f"groupdis._kernels_{name}")
-    if spec is None:
+    if spec is None or spec.origin is None:
         raise ImportError(f"groupdis's {name} kernels are missing. {_REINSTALL}")
     try:
         torch.ops.load_library(spec.origin)
@@ -31,16 +32,13 @@ def _load(name: str) -> None:
         raise ImportError(
             f"groupdis's {name} kernels did not load ({cause}). {_REINSTALL}"
         ) from error
+    return spec.origin
 
 
 # Following torch's choice means that ATEN_CPU_CAPABILITY lowers ours too.
 instruction_set = {"AVX2": "avx2", "AVX512": "avx512"}.get(
     torch.backends.cpu.get_cpu_capability(), "default"
 )
-_load(instruction_set)
-
-has_cuda_kernels = bool(build.cuda_architectures) and torch.version.cuda is not None
-if has_cuda_kernels:
-    _load("cuda")
+load(instruction_set)
 
 kernels = torch.ops.groupdis

@@ -201,7 +201,7 @@ class Trainer(Generic[AnyModel]):
         self._features_due = False
 
     def describe(self) -> str:
-        native = ops.has_kernels(self.device) and self.settings.backend == "native"
+        native = self.settings.backend == "native" and ops.has_kernels(self.device)
         ranks = f" on each of {self.ranks.count} ranks" * (self.ranks.count > 1)
         return (
             f"Training a {type(self.model).__name__} for {self.settings.steps:,} steps of "
