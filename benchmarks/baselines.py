@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from benchmarks.measure import DEVICE, Job
 from groupdis import Trainer, ops
 from groupdis.data import Feed
-from groupdis.training.graph import Graphed
+from groupdis.nn.graph import Graphed
 
 
 class AtItsBest:

@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from benchmarks.baselines import AtItsBest, at_its_best
 from benchmarks.measure import DEVICE, Job, peak_bytes
 from groupdis import Trainer, ops
-from groupdis.training.graph import WARMUP_STEPS
+from groupdis.nn.graph import WARMUP_STEPS
 
 SIDE = 8192 if DEVICE.type == "cuda" else 1152  # of the square product that sets the peak rate
 TURN_SECONDS = 0.04  # several steps in a row, as in a real run

@@ -12,7 +12,7 @@ from benchmarks.measure import DEVICE, Job
 from benchmarks.workloads import workload
 from groupdis import ops
 from groupdis.data import Jitter
-from groupdis.training.graph import WARMUP_STEPS
+from groupdis.nn.graph import WARMUP_STEPS
 
 
 @pytest.mark.parametrize("shape", [(256, 1, 28, 28), (64, 3, 128, 128), (100, 2, 37, 53)], ids=str)

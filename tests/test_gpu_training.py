@@ -6,9 +6,10 @@ import pytest
 import torch
 
 from groupdis.data import Feed
-from groupdis.training.graph import WARMUP_STEPS
+from groupdis.nn.graph import WARMUP_STEPS
 from tests.conftest import needs_gpu
 from tests.ops.cases import assert_near
+from tests.test_fits import FITS
 from tests.trainers import KINDS, same_weights, tiny, trained
 
 pytestmark = needs_gpu
@@ -32,6 +33,13 @@ def test_the_twins_train_alike_under_replay(kind):
     for trainer in trainers:
         trainer.fit(progress=False)
     assert_near(*(torch.tensor(trainer.history) for trainer in trainers), 1e-2)
+
+
+@pytest.mark.parametrize("fit", FITS)
+def test_graphed_and_ungraphed_fits_agree(fit, monkeypatch):
+    replayed = fit("cuda")
+    monkeypatch.setattr("groupdis.nn.optimizer.graphed", lambda step, device: step)
+    assert_near(replayed, fit("cuda"), 1e-2)
 
 
 def test_codes_agree_across_devices():

@@ -14,7 +14,7 @@ from torchvision.models import resnet18
 import groupdis
 from groupdis import METHODS, GroupAAE, recipes
 from groupdis.export import export_onnx
-from groupdis.training.graph import WARMUP_STEPS, Inspector
+from groupdis.nn.graph import WARMUP_STEPS, Inspector
 from tests.test_cli import run
 from tests.test_runs import interrupt_at
 from tests.trainers import IMAGES, LABELS, same_weights, tiny

@@ -44,6 +44,7 @@ def score_codes(
     seen_groups: Collection[Any] = (),
     group_title: str = "group",
     progress: bool = False,
+    device: torch.device | str = "cpu",
 ) -> Evaluation:
     """Evaluate codes (N, D), one row per image. Without `group`, `instance` is the only code.
 
@@ -54,6 +55,7 @@ def score_codes(
 
     The verdicts leave out the rows marked in `trained`: by default, those outside a given `test`.
     Their groups count as seen, and so do `seen_groups`. Unseen groups decide, if there are any.
+    The MLP probes are trained on `device`.
     """
     named = {"z": instance} if group is None else {"instance": instance, "group": group}
     codes = {name: _as_codes(name, values) for name, values in named.items()}
@@ -74,7 +76,7 @@ def score_codes(
     described = _as_factors(known, ids, shared, circular)
 
     found = Evaluation()
-    _probe(found, codes, ids, described, tested, group_title, progress)
+    _probe(found, codes, ids, described, tested, group_title, progress, device)
     if ids is not None:
         rows = _sampled(tested, ids, MOST_RANKED)
         found.scores |= group_scores({name: x[rows] for name, x in codes.items()}, ids[rows])
@@ -156,6 +158,7 @@ def _probe(
     tested: Tensor,
     group_title: str,
     progress: bool,
+    device: torch.device | str,
 ) -> None:
     """Add the probes' readings, and MIG and DCI of the factors that could be read."""
     # Many factors share the time that two would take.
@@ -171,9 +174,9 @@ def _probe(
     ]
     if ids is not None:
         tasks.append(readings.group_task(group_title, ids, fit, test))
-    probed = []
+    probed, on_device = [], {name: values.to(device) for name, values in codes.items()}
     for task in progress_bar(progress, "probing", len(tasks), "factor", iterable=tasks, delay=1):
-        reading = readings.read(codes, task)
+        reading = readings.read(on_device, task)
         if isinstance(reading, str):
             found.notes.append(f"“{task.name}” was not probed: {reading}.")
         else:

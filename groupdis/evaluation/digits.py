@@ -62,7 +62,7 @@ def evaluate_colored(model: GroupModel, train: Digits, test: Digits) -> Evaluati
     )
     with fixed_draws(model):
         drawn = Codes(*(code.cpu() for code in model.sample_prior(len(rows))))
-    read = Reader(train)(model.decode(instance, drawn.group).cpu())
+    read = Reader(train, model.device)(model.decode(instance, drawn.group).cpu())
     seen = model.decode(drawn.instance, group).cpu().flatten(2).topk(10).values.mean(2)
     distances = torch.stack([(seen - colors.roll(i, 0)).norm(dim=1) for i in range(10)])
     found.scores |= {
@@ -75,7 +75,7 @@ def evaluate_colored(model: GroupModel, train: Digits, test: Digits) -> Evaluati
 
 def evaluate_by_digit(model: GroupModel, train: Digits, test: Digits) -> Evaluation:
     """Add to `evaluate` whether a swap shows one image's digit in the other's hand."""
-    found, read = evaluate(model, by_digit(train), by_digit(test)), Reader(train)
+    found, read = evaluate(model, by_digit(train), by_digit(test)), Reader(train, model.device)
     instance, group = model.encode(test.images)
     donors = torch.randperm(len(instance), generator=torch.Generator().manual_seed(0))
     swaps = model.decode(instance, group[donors]).cpu()
@@ -100,7 +100,7 @@ def evaluate_by_digit(model: GroupModel, train: Digits, test: Digits) -> Evaluat
 class Reader:
     """A digit classifier that has seen real digits only, and is blind to colour and brightness."""
 
-    def __init__(self, train: Digits) -> None:
+    def __init__(self, train: Digits, device: torch.device | str = "cpu") -> None:
         generator, count = torch.Generator().manual_seed(0), len(train.images)
         steps, size = 500 + count // 20, 64
         epochs = [
@@ -108,23 +108,23 @@ class Reader:
         ]
         plan = torch.cat(epochs)[: steps * size].view(steps, size)
         warps = Jitter(8, 8, (0.9, 1.1), 0.05).draw(plan.shape, train.images.shape[2:], generator)
-        batches = zip(plan, warps, strict=True)
+        self.device, images, labels = device, train.images.to(device), train.labels.to(device)
 
-        def loss() -> Tensor:
-            rows, maps = next(batches)
-            logits = self.network(ops.gather_images(train.images, rows, maps))
-            return F.cross_entropy(logits, train.labels[rows], label_smoothing=0.1)
+        def loss(rows: Tensor, maps: Tensor) -> Tensor:
+            logits = self.network(ops.gather_images(images, rows, maps))
+            return F.cross_entropy(logits, labels[rows], label_smoothing=0.1)
 
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(0)
-            self.network = Encoder((1, 28, 28), 10, Network((16, 32), (128,), "silu"))
-        list(descend(self.network, loss, steps, 6e-3, 0.05))
+            self.network = Encoder((1, 28, 28), 10, Network((16, 32), (128,), "silu")).to(device)
+        list(descend(self.network, loss, steps, 6e-3, 0.05, plan=[plan, warps]))
 
     @torch.no_grad()
     def __call__(self, images: Tensor) -> Tensor:
         grey = images.mean(1, keepdim=True)
         grey = grey / grey.amax((2, 3), keepdim=True).clamp(min=1e-6)
-        return torch.cat([self.network(run).argmax(1) for run in grey.split(_RUN)])
+        runs = (run.to(self.device) for run in grey.split(_RUN))
+        return torch.cat([self.network(run).argmax(1) for run in runs]).cpu()
 
 
 def slant(images: Tensor) -> Tensor:

@@ -83,6 +83,7 @@ def evaluate(
         seen_groups=seen_groups - {""},
         group_title=parts[-1].group_title,
         progress=progress,
+        device=model.device,
     )
     found.tested, found.notes = parts[-1], [_described(train, test), *found.notes]
     found.scores = picture_scores(model, found.tested, encoded[-1]) | found.scores

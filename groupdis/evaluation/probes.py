@@ -3,6 +3,7 @@
 Each fits on training codes, standardised by dimension, and scores on test codes. Integer targets
 are classes and give balanced accuracy, in which every class counts alike, as it does in the fit.
 Float targets (N, K) give R^2, averaged over the columns that vary.
+The MLP is trained on the device of its codes. The other two are scikit-learn's, on the CPU.
 """
 
 import warnings
@@ -32,10 +33,10 @@ class Labelled(NamedTuple):
 
 
 def _standardised(train: Labelled, test: Labelled) -> tuple[Labelled, Labelled]:
-    spread, mean = torch.std_mean(train.codes.double(), dim=0, correction=0)
+    spread, mean = torch.std_mean(train.codes.cpu().double(), dim=0, correction=0)
     spread = spread.where(spread > 0, 1)
     first, second = (
-        Labelled(((part.codes - mean) / spread).float().cpu(), part.targets.cpu())
+        Labelled(((part.codes.cpu() - mean) / spread).float(), part.targets.cpu())
         for part in (train, test)
     )
     return first, second
@@ -92,6 +93,7 @@ def neighbour_probe(train: Labelled, test: Labelled) -> float:
 
 def mlp_probe(train: Labelled, test: Labelled) -> float:
     """Two hidden layers of 256, stopped early on a tenth of the training codes."""
+    device = train.codes.device
     (codes, targets), test = _standardised(train, test)
     regress = targets.is_floating_point()
     if regress:
@@ -100,39 +102,38 @@ def mlp_probe(train: Labelled, test: Labelled) -> float:
         outputs, weights = targets.shape[1], None
     else:
         classes, targets, counts = targets.unique(return_inverse=True, return_counts=True)
-        outputs, weights = len(classes), 1 / counts
+        outputs, weights = len(classes), (1 / counts).to(device)
+    codes, wanted, tested = codes.to(device), targets.to(device), test.codes.to(device)
+    worst = codes.new_zeros(())  # of the losses since the last check
 
     def error(out: Tensor, rows: Tensor) -> Tensor:
         if regress:
-            return F.mse_loss(out.float(), targets[rows])
-        return F.cross_entropy(out.float(), targets[rows], weights)
+            return F.mse_loss(out.float(), wanted[rows])
+        return F.cross_entropy(out.float(), wanted[rows], weights)
 
     def answers(out: Tensor) -> Tensor:
-        return out.float() if regress else out.argmax(1)
+        return (out.float() if regress else out.argmax(1)).cpu()
 
-    losses: list[float] = []
-
-    def loss() -> Tensor:
-        rows = next(batches)
+    def loss(rows: Tensor) -> Tensor:
         value = error(network(codes[rows]), rows)
-        losses.append(value.item())
+        worst.clamp_(min=value.detach())
         return value
 
     with torch.random.fork_rng([]), torch.no_grad():
         torch.default_generator.manual_seed(0)
         held_out, fitted = torch.randperm(len(codes)).tensor_split([max(2, len(codes) // 10)])
-        network = MLP(codes.shape[1], outputs, Network(hidden=(256, 256)))
+        network = MLP(codes.shape[1], outputs, Network(hidden=(256, 256))).to(device)
         steps, best, misses = min(3000, 300 + len(codes) // 10), -torch.inf, 0
         size = min(256, max(96, len(fitted) // _BATCHES), len(fitted))
-        batches = iter(fitted[torch.randint(len(fitted), (steps, size))])
-        constant = error(torch.zeros(len(held_out), outputs), held_out)
-        for step in descend(network, loss, steps, 3e-3, 0.01, every=steps // _CHECKS):
+        plan = [fitted[torch.randint(len(fitted), (steps, size))]]
+        constant = error(codes.new_zeros(len(held_out), outputs), held_out)
+        for step in descend(network, loss, steps, 3e-3, 0.01, every=steps // _CHECKS, plan=plan):
             out = network(codes[held_out])
             if (found := score(targets[held_out], answers(out))) >= best:
-                best, predicted = found, answers(network(test.codes))
+                best, predicted = found, answers(network(tested))
             misses = misses + 1 if error(out, held_out) > constant else 0
-            finished = max(losses) < _NOTHING_LEFT * constant
-            losses.clear()
+            finished = bool(worst < _NOTHING_LEFT * constant)
+            worst.zero_()
             if finished or (misses >= _PATIENCE and step >= _LEAST_STEPS):
                 break
     return score(test.targets, predicted * spread + mean if regress else classes[predicted])

@@ -64,22 +64,21 @@ class Flow(CodeMap):
         self.couplings.load_state_dict(self._identity().state_dict())
         latent = (latent - self.mean) / self.std
         weights = (precision / precision[used > 0].mean()).nan_to_num(1)
-        done = 0
+        # Many maps give N(0, I). Starting with the one that moves codes least keeps each
+        # dimension's meaning from one group to the next.
+        pulls = torch.tensor([max(0, 2 - 5 * step / steps) for step in range(steps)]).to(weights)
 
-        def loss() -> Tensor:
+        def loss(pull: Tensor) -> Tensor:
             rows = torch.randint(len(latent), (_BATCH,), device=latent.device)
             instance, steering = latent[rows].split(self.dims, dim=1)
             mapped, log_volume = self._mapped(instance, steering)
-            # Many maps give N(0, I). Starting with the one that moves codes least keeps each
-            # dimension's meaning from one group to the next.
-            cost = max(0, 2 - 5 * done / steps) * weights * (mapped - instance).square()
+            cost = pull * weights * (mapped - instance).square()
             return (mapped.square() / 2 - log_volume + cost).sum() / _BATCH
 
         self.couplings.requires_grad_(True)
         try:
-            made = descend(self, loss, steps, 3e-3, 0.01, dtype=job.dtype)
-            for _ in progress_bar(job.progress, "evening out", steps, "step", iterable=made):
-                done += 1
+            made = descend(self, loss, steps, 3e-3, 0.01, dtype=job.dtype, plan=[pulls])
+            list(progress_bar(job.progress, "evening out", steps, "step", iterable=made))
         finally:
             self.couplings.requires_grad_(False)
         if not all(weight.isfinite().all() for weight in self.parameters()):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from groupdis import ops
+from groupdis.nn.graph import graphed
 from groupdis.nn.own import Own
 
 
@@ -102,24 +103,38 @@ class Optimizer:
 
 def descend(
     model: nn.Module,
-    loss: Callable[[], Tensor],
+    loss: Callable[..., Tensor],
     steps: int,
     rate: float,
     weight_decay: float = 0.0,
     every: int = 1,
     dtype: torch.dtype | None = None,
+    plan: Sequence[Tensor] | None = None,
 ) -> Iterator[int]:
     """Fit a small helper model, with a rate that rises briefly and then falls to zero.
 
     It yields the steps made so far at intervals of `every`, and the caller may stop early. Unless
     `dtype` says otherwise, it works in bfloat16 where that is fast.
+
+    The tensors in `plan` have a row for each step, which `loss` is given. With a plan, a GPU
+    replays the step as a graph, so `loss` must not wait for the device or depend on Python's state.
     """
     optimizer = Optimizer(model, weight_decay=weight_decay)
-    fast = ops.fast_at_bfloat16(optimizer.rate.device)
+    device = optimizer.rate.device
+    fast = ops.fast_at_bfloat16(device)
+    planned = [part.to(device) for part in plan or ()]
+    rows = [part[0].clone() for part in planned]
+
+    @torch.enable_grad()
+    def update() -> None:
+        optimizer.step([loss(*rows)])
+
+    repeated = update if plan is None else graphed(update, device)
     with optimizer.working_copies(dtype or (torch.bfloat16 if fast else torch.float32)):
         for step in range(steps):
             optimizer.rate.fill_(rate * min(1, (step + 1) / 50, (1 - step / steps) / 0.7))
-            with torch.enable_grad():
-                optimizer.step([loss()])
+            for row, part in zip(rows, planned, strict=True):
+                row.copy_(part[step])
+            repeated()
             if (step + 1) % every == 0 or step + 1 == steps:
                 yield step + 1

@@ -20,10 +20,10 @@ from groupdis.data import Feed, Source
 from groupdis.data.feed import reseed
 from groupdis.data.imageset import checksums
 from groupdis.models import Model
+from groupdis.nn.graph import Graphed
 from groupdis.nn.optimizer import Optimizer
 from groupdis.nn.own import OwnEncoder
 from groupdis.training import results, room, runs
-from groupdis.training.graph import Graphed
 from groupdis.training.interrupts import deferred_signals
 from groupdis.training.memory import freed_memory_kept
 from groupdis.training.ranks import Ranks

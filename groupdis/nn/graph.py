@@ -1,4 +1,4 @@
-"""Replays a training step as a CUDA graph."""
+"""Replays a step of training or fitting as a CUDA graph."""
 
 import gc
 import random
@@ -109,3 +109,8 @@ class Graphed:
             return str(error).splitlines()[0]
         self.graph = graph
         return ""
+
+
+def graphed(step: Callable[[], None], device: torch.device) -> Callable[[], None]:
+    """Return `step` as `Graphed` on a GPU, and as it is elsewhere."""
+    return Graphed(step, device) if device.type == "cuda" else step

@@ -1,0 +1,74 @@
+"""What is fitted after training must not mind being replayed as a graph."""
+
+import pytest
+import torch
+
+from groupdis import maps, ops
+from groupdis.data import Digits
+from groupdis.evaluation import digits, probes
+from groupdis.nn import Network
+from groupdis.nn.graph import WARMUP_STEPS, Inspector
+from groupdis.nn.optimizer import descend
+from groupdis.training.replay import Replayed, _Recorder
+from tests.trainers import IMAGES, LABELS
+
+
+def flow(device):
+    torch.manual_seed(0)
+    codes = torch.randn(200, 5).to(device)
+    fitted = maps.Flow(3, 2, Network(hidden=(8,))).to(device)
+    fitted.fit(maps.Fitting(lambda most: (codes, codes), steps=40))
+    return fitted(codes)
+
+
+def probe_of(targets):
+    def probe(device):
+        codes = torch.randn(300, 2, generator=torch.Generator().manual_seed(0))
+        parts = (probes.Labelled(part.to(device), targets(part)) for part in codes.split(200))
+        return torch.tensor(probes.mlp_probe(*parts))
+
+    return probe
+
+
+def reader(device):
+    network = digits.Reader(Digits(IMAGES, LABELS), device).network
+    return network(IMAGES[:9].to(device) / 255)
+
+
+FITS = [flow, probe_of(lambda x: (x.prod(1) > 0).long()), probe_of(torch.sin), reader]
+
+
+class AsAGraph:
+    """After the warm-up it repeats the calls of one step, without that step's Python."""
+
+    def __init__(self, step, device):
+        self.step, self.inspector, self.count = step, Inspector(device), 0
+        self.recorder = _Recorder([])
+
+    def __call__(self):
+        self.count += 1
+        if self.count <= WARMUP_STEPS + 1:
+            with self.inspector if self.count <= WARMUP_STEPS else self.recorder:
+                self.step()
+        else:
+            assert not self.inspector.obstacle
+            Replayed(None, None, None, None)._repeat(self.recorder.calls)
+
+
+@pytest.mark.parametrize("fit", FITS, ids=["flow", "classes", "numbers", "reader"])
+@pytest.mark.parametrize("backend", ops.BACKENDS)
+def test_replay_changes_nothing(fit, backend, monkeypatch):
+    graphs = []
+
+    def briefly(model, loss, steps, *rest, **named):
+        return descend(model, loss, min(steps, 30), *rest, **named)
+
+    for module in (digits, probes):
+        monkeypatch.setattr(module, "descend", briefly)
+    with ops.backend(backend):
+        expected = fit("cpu")
+        monkeypatch.setattr(
+            "groupdis.nn.optimizer.graphed", lambda *a: graphs.append(AsAGraph(*a)) or graphs[-1]
+        )
+        assert torch.equal(fit("cpu"), expected)
+    assert [graph.count for graph in graphs] == [30]
