@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # The slow ways to install, each used from outside the checkout. Name cases to run only those.
-# It needs an index with torch 2.11, and micromamba for the cases cpu_torch and nvcc_12.
+# It needs an index with torch 2.11, micromamba for the cases cpu_torch and nvcc_12, and clang++.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 work=$(mktemp -d)
@@ -37,7 +37,7 @@ op_tests() {
 without_nvcc() {
   local kept="" folder
   for folder in ${PATH//:/ }; do [[ -x $folder/nvcc ]] || kept+=":$folder"; done
-  env -u CUDA_HOME PATH="${kept#:}" "$@"
+  env -u CUDA_HOME -u CUDA_PATH PATH="${kept#:}" "$@"
 }
 
 from_file() {
@@ -48,11 +48,21 @@ from_file() {
 wheel() { from_file wheel dist/*.whl; }
 sdist() { from_file sdist dist/*.tar.gz; }
 
-git_without_nvcc() {
+git_without_nvcc() { # so the one in NVIDIA's wheels builds the kernels
+  git clone -q source hidden
+  sed -i 's|^USUAL_HOME = .*|USUAL_HOME = "/nowhere"|' hidden/groupdis/_toolkits.py
+  git -C hidden -c user.name=check -c user.email=check commit -qam "Hide the usual toolkit"
   fresh plain
-  without_nvcc plain/bin/pip install -v "git+file://$work/source" >install.log 2>&1
-  grep "CPU kernels only" install.log
-  main_job plain none
+  without_nvcc plain/bin/pip install -q "git+file://$work/hidden"
+  main_job plain sm_
+}
+
+clang() {
+  fresh clanged
+  rm -rf source/build
+  CXX=clang++ GROUPDIS_CUDA=1 clanged/bin/pip install -q ./source
+  main_job clanged sm_
+  op_tests clanged
 }
 
 torch_2_11() {
@@ -84,7 +94,7 @@ no_compiler() {
   grep "needs a C++17 compiler" install.log
 }
 
-for case in ${@:-wheel sdist git_without_nvcc torch_2_11 cpu_torch nvcc_12 no_compiler}; do
+for case in ${@:-wheel sdist git_without_nvcc torch_2_11 cpu_torch nvcc_12 clang no_compiler}; do
   echo "== $case"
   "$case"
 done
