@@ -92,6 +92,13 @@ class Launcher {
     map<A>(rows, width, cost, kernel);
   }
 
+  // A launch costs nothing here, so kernels run at once and are never joined.
+  template <class T, class... Listed>
+  static void join() {}
+  template <class A, class... Listed>
+  static void join_by_row() {}
+  static void flush() {}
+
   // Writing to memory that malloc has just mapped costs a fault per page, which takes longer than
   // most kernels do. So ask for huge pages under a large result, as NumPy does, and for all at
   // once.
@@ -144,6 +151,14 @@ class Launcher {
   alignas(64) char room_[1 << 16];
   int64_t used_ = 0;
 };
+
+// The back end's own kernels, for an op to list. Here there are none.
+template <class IdError>
+using CheckIds = Kernels<>;
+template <class A>
+using Multiplying = Kernels<>;
+template <class T>
+using DenseKernels = Kernels<>;
 
 // Runs on the product tile, in products.cpp.
 template <class A>

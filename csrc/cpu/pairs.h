@@ -3,85 +3,10 @@
 #pragma once
 
 #include "cpu/lanes.h"
+// The next header is written against the values above.
+#include "math/doubled.h"
 
 namespace groupdis {
-
-template <class V>
-struct Pair {
-  V low, high;
-};
-
-template <class V>
-Pair(V, V) -> Pair<V>;
-
-template <class V>
-struct Traits<Pair<V>> {
-  using Element = groupdis::Element<V>;
-  using Bits = Pair<groupdis::Bits<V>>;
-};
-
-template <class V, class X>
-GD_FN Pair<V> paired(X x) {
-  if constexpr (std::is_arithmetic_v<X>) {
-    const V each = static_cast<std::decay_t<decltype(V{}[0])>>(x) - V{};
-    return {each, each};
-  } else {
-    return {x, x};
-  }
-}
-
-// An operand that is not a pair stands for both halves.
-#define GD_OPERATOR(op)                            \
-  template <class V>                               \
-  GD_FN auto operator op(Pair<V> x, Pair<V> y) {   \
-    return Pair{x.low op y.low, x.high op y.high}; \
-  }                                                \
-  template <class V, class Y>                      \
-  GD_FN auto operator op(Pair<V> x, Y y) {         \
-    return x op paired<V>(y);                      \
-  }                                                \
-  template <class X, class V>                      \
-  GD_FN auto operator op(X x, Pair<V> y) {         \
-    return paired<V>(x) op y;                      \
-  }
-// clang-format off
-GD_OPERATOR(+) GD_OPERATOR(-) GD_OPERATOR(*) GD_OPERATOR(/) GD_OPERATOR(&) GD_OPERATOR(^)
-GD_OPERATOR(<<) GD_OPERATOR(>>) GD_OPERATOR(<) GD_OPERATOR(<=) GD_OPERATOR(>) GD_OPERATOR(==)
-#undef GD_OPERATOR
-
-#define GD_FUNCTION(name) \
-  template <class V> GD_FN auto name(Pair<V> x) { return Pair{name(x.low), name(x.high)}; }
-GD_FUNCTION(small_to_float) GD_FUNCTION(truncated) GD_FUNCTION(square_root)
-#undef GD_FUNCTION
-
-template <class V>
-GD_FN Pair<V> operator-(Pair<V> x) { return {-x.low, -x.high}; }
-// clang-format on
-
-template <class V>
-GD_FN void operator+=(Pair<V>& x, Pair<V> y) {
-  x = x + y;
-}
-
-template <class To, class V>
-GD_FN To reinterpret(Pair<V> x) {
-  return {reinterpret<decltype(To::low)>(x.low), reinterpret<decltype(To::low)>(x.high)};
-}
-
-template <class Mask, class V>
-GD_FN Pair<V> choose(Pair<Mask> mask, Pair<V> x, Pair<V> y) {
-  return {choose(mask.low, x.low, y.low), choose(mask.high, x.high, y.high)};
-}
-
-template <class V>
-GD_FN Pair<V> at_least(Pair<V> x, Pair<V> bound) {
-  return {at_least(x.low, bound.low), at_least(x.high, bound.high)};
-}
-
-template <class V>
-GD_FN Pair<V> at_most(Pair<V> x, Pair<V> bound) {
-  return {at_most(x.low, bound.low), at_most(x.high, bound.high)};
-}
 
 GD_FN Pair<Words> multiply_wide(Pair<Words> x, uint32_t factor, Pair<Words>& high) {
   return {multiply_wide(x.low, factor, high.low), multiply_wide(x.high, factor, high.high)};

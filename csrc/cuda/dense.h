@@ -16,101 +16,114 @@ auto with_product_type(const Tensor& tensor, const Body& body) {
   return with_float_type(tensor, body);
 }
 
-// The layers travel as a kernel argument, so a deeper stack takes several launches.
+// This many threads share the terms of each sum. In packs, that is a cache line of a weight's row.
+constexpr int kSumTeam = 8, kSumTeams = kMostThreads / kSumTeam;
+
+// A block calls finish(at, the sum of term(at, k) over k below `depth`) for columns [0, width).
+template <class A, int kPack, class Term, class Finish>
+__device__ __forceinline__ void sum_down(int64_t depth, int64_t width, Packing<kPack> packing,
+                                         const Term& term, const Finish& finish) {
+  const int member = threadIdx.x % kSumTeam, team = threadIdx.x / kSumTeam;
+  CudaRow<A, kPack>{0, team, kSumTeams, 1, packing.aligned}.each(width, [&](auto at) {
+    using V = typename decltype(at)::Value;
+    V sum{};
+    GD_UNROLL(4)
+    for (int64_t k = member; k < depth; k += kSumTeam) sum += term(at, k);
+    sum = warp_merge(sum, kSumTeam, [](V a, V b) { return a + b; });
+    if (member == 0) finish(at, sum);
+  });
+}
+
 template <class T>
-struct LayerTable {
-  static constexpr int kMost = 4;
-  DenseLayer<T> layers[kMost];
-  ReplayDropout<T> dropouts[kMost];
-  int count;
+struct LayerStage {
+  DenseLayer<T> layer;
+  PackingOf<T> packing;
 };
 
-// Each layer reads what all threads of the block wrote for the one before.
-template <class T, bool kBackward>
-struct ThroughLayers : LayerTable<T> {
+template <class T>
+struct LayerForward : LayerStage<T> {
   template <class Row>
-  __device__ void operator()(const Row& row) const {
+  __device__ __forceinline__ void operator()(const Row& row) const {
     using A = Acc<T>;
-    GD_UNROLL(4)  // constant indices keep the table out of local memory
-    for (int i = 0; i < this->kMost; ++i) {
-      if (i >= this->count) break;
-      const DenseLayer<T>& layer = this->layers[i];
-      row.each(kBackward ? layer.inputs : layer.outputs, [&](Lane<A> at) {
-        const T* x = (kBackward ? layer.grad : layer.in)[row.index];
-        const A sum = sum_rows(at, kBackward ? layer.outputs : layer.inputs, [&](int64_t k) {
-          return A(x[k]) * A(kBackward ? layer.weight[k][at.column] : layer.weight[at.column][k]);
-        });
-        kBackward ? layer.finish_backward(row.index, 0, at, sum)
-                  : layer.finish(row.index, 0, at, sum);
+    const DenseLayer<T> layer = this->layer;
+    const CudaRow<A, PackingOf<T>::kColumns> terms{0, row.first % kSumTeam, kSumTeam, kSumTeam,
+                                                   this->packing.aligned};
+    for (int64_t output = row.first / kSumTeam; output < layer.outputs; output += kSumTeams) {
+      const A sum = terms.sum(layer.inputs, [&](auto at) {
+        return at.load(layer.in[row.index]) * at.load(layer.weight[output]);
       });
-      __syncthreads();
-      if (this->dropouts[i].active()) {
-        this->dropouts[i](row);
-        __syncthreads();
-      }
+      if (terms.leads()) layer.finish(row.index, 0, Lane<A>{output}, sum);
     }
   }
 };
 
-// Launch row j makes the gradients of each layer's output j.
 template <class T>
-struct LayerGradients : LayerTable<T> {
+struct LayerBackward : LayerStage<T> {
+  template <class Row>
+  __device__ __forceinline__ void operator()(const Row& row) const {
+    using A = Acc<T>;
+    const DenseLayer<T> layer = this->layer;
+    sum_down<A>(
+        layer.outputs, layer.inputs, this->packing,
+        [&](auto at, int64_t k) { return A(layer.grad[row.index][k]) * at.load(layer.weight[k]); },
+        [&](auto at, auto sum) { layer.finish_backward(row.index, 0, at, sum); });
+  }
+};
+
+// Launch row j makes the gradients of the layer's output j.
+template <class T>
+struct LayerGradients : LayerStage<T> {
   int64_t rows;
 
   template <class Row>
-  __device__ void operator()(const Row& row) const {
+  __device__ __forceinline__ void operator()(const Row& row) const {
     using A = Acc<T>;
-    GD_UNROLL(4)
-    for (int i = 0; i < this->kMost; ++i) {
-      const DenseLayer<T>& layer = this->layers[i];
-      if (i >= this->count || row.index >= layer.outputs) continue;
-      row.each(layer.inputs, [&](Lane<A> at) {
-        const auto term = [&](int64_t n) {
-          return A(layer.grad[n][row.index]) * at.load(layer.in[n]);
-        };
-        at.store(layer.grad_weight[row.index], sum_rows(at, rows, term));
-      });
-      if (row.leads()) layer.sum_bias_gradient(Lane<A>{row.index}, rows);
-    }
+    const DenseLayer<T> layer = this->layer;
+    const auto grad = [&](auto, int64_t n) { return A(layer.grad[n][row.index]); };
+    sum_down<A>(
+        rows, layer.inputs, this->packing,
+        [&](auto at, int64_t n) { return grad(at, n) * at.load(layer.in[n]); },
+        [&](auto at, auto sum) { at.store(layer.grad_weight[row.index], sum); });
+    sum_down<A>(rows, 1, Packing<1>{}, grad,
+                [&](auto at, A sum) { at.store(layer.grad_bias + row.index, sum); });
   }
 };
 
-// Launches `kernel` on `count` layers. entry(i) gives a layer and the dropout that follows it.
-template <class T, class Kernel, class Entry>
-void launch_layers(Call& call, Kernel kernel, size_t count, int64_t launch_rows,
-                   const Entry& entry) {
-  constexpr int kTeam = 4 * kWarp;  // more than a warp, so that it is a whole block
-  for (size_t i = 0; i < count; ++i) {
-    std::tie(kernel.layers[kernel.count], kernel.dropouts[kernel.count]) = entry(i);
-    if (++kernel.count < kernel.kMost && i + 1 < count) continue;
-    call.reduce<Acc<T>>(launch_rows, kTeam, 1, kernel);
-    kernel.count = 0;
+template <class T>
+using DenseKernels = Kernels<LayerForward<T>, LayerBackward<T>, LayerGradients<T>>;
+
+template <class T>
+void drop(Call& call, const DenseLayer<T>& layer, Matrix<T> values, int64_t rows) {
+  if (const ReplayDropout<T> dropout = layer.dropping(values); dropout.active()) {
+    call.by_blocks(rows, dropout);
   }
 }
 
 template <class T>
 void dense_forward(Call& call, const std::vector<DenseLayer<T>>& layers, int64_t rows) {
-  launch_layers<T>(call, ThroughLayers<T, false>{}, layers.size(), rows, [&](size_t i) {
-    return std::pair{layers[i], layers[i].dropping(layers[i].out)};
-  });
+  for (const DenseLayer<T>& layer : layers) {
+    call.by_blocks(rows, LayerForward<T>{{layer, packs_of<T>(layer.in, layer.weight)}});
+    drop(call, layer, layer.out, rows);
+  }
 }
 
 template <class T>
 void dense_backward(Call& call, const std::vector<DenseLayer<T>>& layers, int64_t rows) {
-  const size_t count = layers.size() - !layers[0].grad_in;
-  launch_layers<T>(call, ThroughLayers<T, true>{}, count, rows, [&](size_t from_end) {
-    const size_t i = layers.size() - 1 - from_end;
-    return std::pair{layers[i],
-                     i > 0 ? layers[i - 1].dropping(layers[i].grad_in) : ReplayDropout<T>{}};
-  });
+  for (size_t i = layers.size(); i-- > 0 && layers[i].grad_in;) {
+    const DenseLayer<T>& layer = layers[i];
+    const auto packing = packs_of<T>(layer.weight, layer.earlier_saved, layer.grad_in);
+    call.by_blocks(rows, LayerBackward<T>{{layer, packing}});
+    if (i > 0) drop(call, layers[i - 1], layer.grad_in, rows);
+  }
 }
 
 template <class T>
 void dense_gradients(Call& call, const std::vector<DenseLayer<T>>& layers, int64_t rows) {
-  int64_t widest = 0;
-  for (const DenseLayer<T>& layer : layers) widest = greater(widest, layer.outputs);
-  launch_layers<T>(call, LayerGradients<T>{{}, rows}, layers.size(), widest,
-                   [&](size_t i) { return std::pair{layers[i], ReplayDropout<T>{}}; });
+  call.flush();  // each block of these reads all rows
+  for (const DenseLayer<T>& layer : layers) {
+    const auto packing = packs_of<T>(layer.in, layer.grad_weight);
+    call.by_blocks(layer.outputs, LayerGradients<T>{{layer, packing}, rows});
+  }
 }
 
 }  // namespace groupdis

@@ -1,4 +1,5 @@
-// CUDA's `at`: a single column. Adjacent threads take adjacent columns, so accesses coalesce.
+// CUDA's `at`: a single column, or a pack of them that moves 16 bytes at a time. Adjacent threads
+// take adjacent columns, so accesses coalesce.
 #pragma once
 
 #include <cmath>
@@ -66,5 +67,95 @@ struct Lane {
     return {{A(p[0]), A(p[1]), A(p[width]), A(p[width + 1])}};
   }
 };
+
+}  // namespace groupdis
+
+// The next header is written against the values above.
+#include "math/doubled.h"
+
+namespace groupdis {
+
+// kCount columns, a power of two, as pairs of pairs. It serves kernels that have a `packing`.
+template <class A, int kCount>
+struct PackedLanes {
+  using Halves = PackedLanes<A, kCount / 2>;
+  using Value = Pair<typename Halves::Value>;
+  int64_t column;
+
+  // The value whose lane i is get(i).
+  template <class Get>
+  static GD_FN Value gathered(const Get& get, int first = 0) {
+    return {Halves::gathered(get, first), Halves::gathered(get, first + kCount / 2)};
+  }
+
+  // Calls put(i, lane i).
+  template <class Put>
+  static GD_FN void scatter(Value value, const Put& put, int first = 0) {
+    Halves::scatter(value.low, put, first);
+    Halves::scatter(value.high, put, first + kCount / 2);
+  }
+
+  template <class T>
+  GD_FN Value load(const T* row) const {
+    const Raw<T> raw = *reinterpret_cast<const Raw<T>*>(row + column);
+    return gathered([&](int i) {
+      const int bit = i * 8 * sizeof(T);
+      return A(reinterpret<T>(Word<T>(raw.words[bit / 32] >> bit % 32)));
+    });
+  }
+
+  template <class T>
+  GD_FN void store(T* row, Value value) const {
+    Raw<T> raw{};
+    scatter(value, [&](int i, A lane) {
+      const int bit = i * 8 * sizeof(T);
+      raw.words[bit / 32] |= uint32_t{reinterpret<Word<T>>(T(lane))} << bit % 32;
+    });
+#ifdef __CUDA_ARCH__  // in an unrolled loop, nvcc would split the assignment into words
+    for (int i = 0; i < int(sizeof raw / kPackBytes); ++i) {
+      const uint32_t* word = raw.words + 4 * i;
+      __stwb(reinterpret_cast<uint4*>(row + column) + i, {word[0], word[1], word[2], word[3]});
+    }
+#else
+    *reinterpret_cast<Raw<T>*>(row + column) = raw;
+#endif
+  }
+
+  GD_FN bool starts_row() const { return column == 0; }
+
+ private:
+  template <class T>
+  using Word = std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t>;
+
+  template <class T>
+  struct alignas(kPackBytes) Raw {
+    uint32_t words[kCount * sizeof(T) / 4];
+  };
+};
+
+template <class A>
+struct PackedLanes<A, 1> {
+  using Value = A;
+
+  template <class Get>
+  static GD_FN A gathered(const Get& get, int first) {
+    return get(first);
+  }
+
+  template <class Put>
+  static GD_FN void scatter(A value, const Put& put, int first) {
+    put(first, value);
+  }
+};
+
+// Merges the lanes of a value into one.
+template <class V, class Merge>
+GD_FN auto folded(V value, const Merge& merge) {
+  if constexpr (kIsPair<V>) {
+    return merge(folded(value.low, merge), folded(value.high, merge));
+  } else {
+    return value;
+  }
+}
 
 }  // namespace groupdis

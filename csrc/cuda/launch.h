@@ -1,77 +1,25 @@
-// The two launch shapes of every CUDA kernel. A row is run by a team of 1 to 256 threads, a power
-// of two, so a block holds many short rows or one long one. `Stream` must be declared first: the
-// real one is in kernels.cu, and the tests have one that runs these kernels on the host.
+// How kernels are launched on CUDA. A row is run by a team of 1 to 256 threads, so a block holds
+// many short rows or one long one. `Stream` must be declared first: the real one is in kernels.cu,
+// and the tests have one that runs these kernels on the host.
 #pragma once
 
 #undef NDEBUG  // a bad id must trip its assert in every build
 #include <cassert>
 
-#include "cuda/lanes.h"
+#include "cuda/joined.h"
 
 namespace groupdis {
 
-constexpr int kBlock = 256, kWarp = 32;
-
-// Merges the values of a team, in a fixed order. Every member of the team must call it.
-template <class A, class Merge>
-__device__ __forceinline__ A team_merge(A value, int team, const Merge& merge) {
-  const int in_warp = team < kWarp ? team : kWarp;
-  const unsigned members = (~0u >> (kWarp - in_warp)) << (threadIdx.x % kWarp & -in_warp);
-  for (int distance = in_warp / 2; distance > 0; distance /= 2) {
-    value = merge(value, __shfl_xor_sync(members, value, distance));
-  }
-  if (team <= kWarp) return value;
-  // A team of several warps is a whole block, so all of the block reaches these barriers.
-  __shared__ A of_warps[kBlock / kWarp];
-  __syncthreads();  // the previous result has been read
-  if (threadIdx.x % kWarp == 0) of_warps[threadIdx.x / kWarp] = value;
-  __syncthreads();  // this one has been written
-  value = of_warps[0];
-  for (int warp = 1; warp < team / kWarp; ++warp) value = merge(value, of_warps[warp]);
-  return value;
-}
-
-template <class A>
-struct CudaRow {
-  using Value = A;
-  int64_t index;
-  int first, step, team;
-
-  template <class Body>
-  GD_FN void each(int64_t width, const Body& body) const {
-    for (int64_t column = first; column < width; column += step) body(Lane<A>{column});
-  }
-
-  template <class Body>
-  GD_FN A sum(int64_t width, const Body& body) const {
-    return merged(width, body, 0, [](A a, A b) { return a + b; });
-  }
-
-  template <class Body>
-  GD_FN A largest(int64_t width, const Body& body) const {
-    return merged(width, body, -INFINITY, [](A a, A b) { return at_least(a, b); });
-  }
-
-  template <class Body, class Merge>
-  GD_FN A merged(int64_t width, const Body& body, A result, const Merge& merge) const {
-    each(width, [&](Lane<A> at) { result = merge(result, body(at)); });
-#if defined(__CUDA_ARCH__) || !defined(__CUDACC__)
-    result = team_merge(result, team, merge);
-#endif
-    return result;
-  }
-
-  GD_FN bool leads() const { return first == 0; }
-  GD_FN void expect(const void*, int64_t) const {}  // other warps hide the wait
-};
+constexpr int kBlock = 256;
 
 // Blocks along y share the columns of the same rows.
-template <class A, class Kernel>
-__global__ void __launch_bounds__(kBlock, 2) run_rows(Kernel kernel, int64_t rows, int team_bits) {
-  const int team = 1 << team_bits;
-  const int64_t row = int64_t{blockIdx.x} * (blockDim.x >> team_bits) + (threadIdx.x >> team_bits);
+template <class A, int kPack, class Kernel>
+__global__ void __launch_bounds__(kBlock, 2)
+    run_rows(const __grid_constant__ Kernel kernel, int64_t rows, int bits, bool packed) {
+  const int team = 1 << bits;
+  const int64_t row = int64_t{blockIdx.x} * (blockDim.x >> bits) + (threadIdx.x >> bits);
   const int first = blockIdx.y * team + (threadIdx.x & (team - 1));
-  if (row < rows) kernel(CudaRow<A>{row, first, int(gridDim.y) * team, team});
+  if (row < rows) kernel(CudaRow<A, kPack>{row, first, int(gridDim.y) * team, team, packed});
 }
 
 template <class IdError>
@@ -85,6 +33,16 @@ struct CheckIds {
   }
 };
 
+template <class Kernel>
+auto packing_of(const Kernel& kernel, int) -> decltype(kernel.packing()) {
+  return kernel.packing();
+}
+
+template <class Kernel>
+Packing<1> packing_of(const Kernel&, ...) {
+  return {};
+}
+
 class Launcher {
  public:
   static constexpr bool kOnHost = false;
@@ -93,23 +51,42 @@ class Launcher {
 
   // Runs rows [0, rows), each of about `width` columns. Few long rows are split across blocks.
   template <class A, class Kernel>
-  void map(int64_t rows, int64_t width, int64_t, const Kernel& kernel) const {
-    constexpr int64_t kBlocksToFillDevice = 1024;
-    if (rows == 0) return;
-    const int bits = team_bits(width);
-    const int64_t splits = lesser(ceil_div(width, kBlock), ceil_div(kBlocksToFillDevice, rows));
-    launch<A>(rows, bits, kBlock, greater(splits, 1), kernel);
+  void map(int64_t rows, int64_t width, int64_t cost, const Kernel& kernel) const {
+    launch<A>(rows, width, cost, true, kernel);
   }
 
   // The same for a kernel that calls row.sum, whose rows stay within one block.
   template <class A, class Kernel>
-  void reduce(int64_t rows, int64_t width, int64_t, const Kernel& kernel) const {
-    if (rows == 0) return;
-    const int bits = team_bits(width);
-    launch<A>(rows, bits, 1 << bits > kWarp ? 1 << bits : kBlock, 1, kernel);
+  void reduce(int64_t rows, int64_t width, int64_t cost, const Kernel& kernel) const {
+    launch<A>(rows, width, cost, false, kernel);
   }
 
-  static void prepare(const torch::stable::Tensor&, int64_t) {}
+  // From here on, kernels of the listed types run in turn in one block, if they are small. To spare
+  // the build, that is only where T is float, the type of all codes in training.
+  template <class T, class... Listed>
+  void join() {
+    if constexpr (std::is_same_v<T, float>) {
+      joiner_.open<T>(false, typename Extended<Kernels<>, Listed...>::Type{});
+    }
+  }
+
+  // The same with a block for each row, at any size. A row may read only what that row wrote.
+  template <class A, class... Listed>
+  void join_by_row() {
+    joiner_.open<A>(true, typename Extended<Kernels<>, Listed...>::Type{});
+  }
+
+  // Runs a kernel that needs all of a block for each row. It must have been joined by row.
+  template <class Kernel>
+  void by_blocks(int64_t rows, const Kernel& kernel) const {
+    STD_TORCH_CHECK(joiner_.takes(stream_, rows, 1, 1, kernel), "groupdis: an unlisted kernel");
+  }
+
+  // Launches the kernels that are waiting.
+  void flush() const { joiner_.flush(stream_); }
+
+  // A kernel that waits must find its memory still there.
+  void prepare(const torch::stable::Tensor& fresh, int64_t) const { made_.push_back(fresh); }
   static void* spare_room(int64_t) { return nullptr; }
 
   // A failed assert ends the CUDA context, so the kernels queued behind it never see the bad id.
@@ -119,42 +96,27 @@ class Launcher {
   }
 
  private:
-  static int team_bits(int64_t width) {
-    int bits = 0;
-    while (1 << bits < lesser(width, kBlock)) ++bits;
-    return bits;
-  }
-
   template <class A, class Kernel>
-  void launch(int64_t rows, int bits, int threads, int64_t splits, const Kernel& kernel) const {
+  void launch(int64_t rows, int64_t width, int64_t cost, bool splits, const Kernel& kernel) const {
+    constexpr int64_t kBlocksToFillDevice = 1024;
+    if (rows == 0 || joiner_.takes(stream_, rows, width, cost, kernel)) return;
+    flush();
+    const auto packing = packing_of(kernel, 0);
+    constexpr int kPack = decltype(packing)::kColumns;
+    const bool packed = packing.aligned && width >= kPack;
+    const int64_t places = packed ? width / kPack : width;
+    const int bits = team_bits(places, kBlock);
+    const int threads = !splits && 1 << bits > kWarp ? 1 << bits : kBlock;
     const int64_t blocks = ceil_div(rows, threads >> bits);
+    const int64_t parts = lesser(ceil_div(places, kBlock), ceil_div(kBlocksToFillDevice, rows));
     STD_TORCH_CHECK(blocks <= INT32_MAX, "groupdis: ", rows, " rows are too many for one launch");
-    stream_.launch(run_rows<A, Kernel>, dim3(blocks, splits), threads, kernel, rows, bits);
+    stream_.launch(run_rows<A, kPack, Kernel>, dim3(blocks, splits ? greater(parts, 1) : 1),
+                   threads, kernel, rows, bits, packed);
   }
 
   Stream stream_;
+  mutable Joiner joiner_;
+  mutable std::vector<torch::stable::Tensor> made_;
 };
-
-// A thread for each result. It serves products over the pairs of a batch, which are small.
-template <class A>
-struct Multiply {
-  MatrixProduct<A> job;
-
-  template <class Row>
-  GD_FN void operator()(const Row& row) const {
-    const int64_t i = row.index;
-    row.each(job.columns, [&](Lane<A> at) {
-      at.store(job.out[i], sum_rows(at, job.depth, [&](int64_t k) {
-                 return (job.a_transposed ? job.a[k][i] : job.a[i][k]) *
-                        (job.b_transposed ? job.b[at.column][k] : job.b[k][at.column]);
-               }));
-    });
-  }
-};
-
-template <class A>
-void multiply(const Launcher& launcher, const MatrixProduct<A>& job) {
-  launcher.map<A>(job.rows, job.columns, job.depth, Multiply<A>{job});
-}
 
 }  // namespace groupdis

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/dense.h"
+#include "cuda/product.h"
 // The ops are written against whichever back end precedes them.
 #include "op_headers.h"
 #include "ops/stacks/dense.h"

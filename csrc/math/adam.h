@@ -2,6 +2,8 @@
 // forward pass reads, so nothing is cast per step.
 #pragma once
 
+#include <algorithm>
+
 #include "math/functions.h"
 
 namespace groupdis {
@@ -12,6 +14,7 @@ struct AdamTensor {
   const T* grad;
   Acc<T>* master;  // the same memory as `weight` unless that is of low precision
   Acc<T>*mean, *square;
+  const float* step;
   int64_t count;
   int64_t first_row;  // of the launch
 };
@@ -20,11 +23,17 @@ template <class T>
 struct Adam {
   using A = Acc<T>;
   // The table travels as a kernel argument, of which CUDA allows 4 KB.
-  static constexpr int kMaxTensors = 32;
+  static constexpr int kMaxTensors = 56;
   AdamTensor<T> tensors[kMaxTensors];
   int count;
-  const float *rate, *step;  // on the device, so that they change under graph replay
+  const float* rate;  // on the device, as the steps are, so that it changes under graph replay
   A one_minus_beta1, one_minus_beta2, log_beta1, log_beta2, epsilon, weight_decay;
+
+  auto packing() const {
+    return PackingOf<T>{std::all_of(tensors, tensors + count, [](const AdamTensor<T>& t) {
+      return packs_of<T>(t.weight, t.grad, t.master, t.mean, t.square).aligned;
+    })};
+  }
 
   // 1 - exp(x) for x <= 0, accurate near zero too.
   template <class V>
@@ -35,12 +44,10 @@ struct Adam {
 
   template <class Row>
   GD_FN void operator()(const Row& row) const {
-    AdamTensor<T> t = tensors[0];
-    GD_UNROLL(32)  // constant indices keep the table out of CUDA's local memory
-    for (int i = 1; i < kMaxTensors; ++i) {
-      if (i < count && tensors[i].first_row <= row.index) t = tensors[i];
-    }
-    const auto steps = splat<typename Row::Value>(*step);
+    int own = 0;
+    while (own + 1 < count && tensors[own + 1].first_row <= row.index) ++own;
+    const AdamTensor<T> t = tensors[own];
+    const auto steps = splat<typename Row::Value>(*t.step);
     const auto pace = A(*rate) / one_minus_exp(log_beta1 * steps);
     const auto unbias = 1 / square_root(one_minus_exp(log_beta2 * steps));
     const A shrink = 1 - *rate * weight_decay;

@@ -10,7 +10,7 @@
 //   row.leads()          true for exactly one of those who run the row
 //   row.expect(p, n)     a hint that p[0, n) will be needed soon
 //
-// `at` stands for a few adjacent columns: one or two SIMD registers on the CPU, one on CUDA.
+// `at` stands for a few adjacent columns: SIMD registers on the CPU, one or a pack on CUDA.
 // at.load(p) and at.store(p, v) touch p[column] and convert between the stored type and the
 // accumulation type. Values, `V` below, are scalars or GCC vectors, so arithmetic is written with
 // operators and `choose` and never branches on a value.
@@ -63,6 +63,35 @@ struct Matrix {
   }
 };
 
+// A kernel may have a `packing()` that returns packs_of<T>(all that it loads and stores by `at`),
+// where T is the narrowest of their types. If they are aligned, CUDA moves 16 bytes of T at a time.
+constexpr int kPackBytes = 16;
+
+template <int kCount>
+struct Packing {
+  static constexpr int kColumns = kCount;
+  bool aligned = false;
+};
+
+template <class T>
+using PackingOf = Packing<sizeof(T) < sizeof(double) ? kPackBytes / sizeof(T) : 1>;
+
+inline bool is_aligned(const void* data) { return uintptr_t(data) % kPackBytes == 0; }
+
+template <class T>
+bool is_aligned(Matrix<T> rows) {
+  return !rows || (is_aligned(rows.data) && rows.stride * sizeof(T) % kPackBytes == 0);
+}
+
+template <class T, class... Operands>
+PackingOf<T> packs_of(Operands... operands) {
+  return {(is_aligned(operands) && ...)};
+}
+
+// Kernels that may share a launch; see cuda/joined.h. A member may be such a list itself.
+template <class... Members>
+struct Kernels {};
+
 template <class V>
 struct Four {
   V value[4];
@@ -84,7 +113,7 @@ template <class To, class From>
 GD_FN To reinterpret(From from) {
   static_assert(sizeof(To) == sizeof(From));
   To to;
-  memcpy(&to, &from, sizeof to);
+  memcpy(static_cast<void*>(&to), &from, sizeof to);
   return to;
 }
 

@@ -59,6 +59,13 @@ struct BiasActivation {
   Matrix<T> out;
   int64_t width;
 
+  auto packing() const {
+    if constexpr (kDrop)
+      return Packing<1>{};  // drawing the noise takes longer than any load
+    else
+      return packs_of<T>(in, bias, out);
+  }
+
   template <class Row>
   GD_FN void operator()(const Row& row) const {
     dropout.template each<kDrop>(row, width, [&](auto at, auto factor) GD_LAMBDA {
@@ -100,6 +107,8 @@ struct BiasActivationBackward {
   Matrix<T> grad_in;           // null unless wanted
   Matrix<Acc<T>> column_sums;  // null unless wanted
   int64_t rows, width;
+
+  auto packing() const { return packs_of<T>(grad, saved, bias, grad_in, column_sums); }
 
   template <class Row>
   GD_FN void operator()(const Row& row) const {

@@ -60,6 +60,8 @@ struct ReconstructionLoss {
   const Target* target;
   Acc<T>* partial;
 
+  auto packing() const { return packs_of<T>(logits.values, logits.grad, target); }
+
   template <class Row>
   GD_FN void operator()(const Row& row) const {
     const auto total = logits.sum(row, [&](auto at, auto x, int64_t start) GD_LAMBDA {
@@ -98,6 +100,8 @@ struct Scale {
   T* values;
   int64_t count;
   const Acc<T>* factor;
+
+  auto packing() const { return packs_of<T>(values); }
 
   template <class Row>
   GD_FN void operator()(const Row& row) const {

@@ -17,6 +17,8 @@ struct MeanRule {
   Matrix<Acc<T>> partial;
   bool leave_out;
 
+  auto packing() const { return packs_of<T>(in, out, partial); }
+
   // Writes the rows at positions [begin, end) of the group `span`.
   template <class At, class V>
   GD_FN void give(At at, V mean, Span span, int64_t begin, int64_t end) const {
@@ -65,6 +67,8 @@ struct BroadcastTiles {
   MeanRule<T> mean;
   int64_t width;
 
+  auto packing() const { return mean.packing(); }
+
   template <class Row>
   GD_FN void operator()(const Row& row) const {
     const int64_t tile = row.index;
@@ -85,6 +89,8 @@ struct GaussianRule {
   static constexpr int kSize = 3;
   Matrix<const T> mu, logvar;
   Matrix<Acc<T>> pooled_mu, pooled_logvar;
+
+  static Packing<1> packing() { return {}; }  // its exponentials take longer than its loads
 
   template <class V>
   static GD_FN State<V, 3> empty() {

@@ -25,17 +25,36 @@ GD_FN int64_t bound(const int64_t* values, int64_t count, int64_t value) {
   return low;
 }
 
-// A stable sort in one launch, for a batch so small that each row can look at all others.
+// Counts the ids that are above the next one. It needs an `at` of one column, as CUDA's is.
+struct CountDescents {
+  const int64_t* ids;
+  int64_t rows;
+  float* descents;
+
+  template <class Row>
+  GD_FN void operator()(const Row& row) const {
+    const float count = row.sum(
+        rows - 1, [&](auto at) GD_LAMBDA { return float(ids[at.column] > ids[at.column + 1]); });
+    if (row.leads()) *descents = count;
+  }
+};
+
+// A stable sort for a batch so small that each row can look at all others. Ids that are known to be
+// in order stay as they are.
 struct SortByRank {
   const int64_t* ids;
+  const float* descents;  // null if they were not counted
   int64_t rows;
   int64_t *order, *sorted;
 
   template <class Row>
   GD_FN void operator()(const Row& row) const {
     const int64_t id = ids[row.index];
-    int64_t rank = 0;
-    for (int64_t i = 0; i < rows; ++i) rank += ids[i] < id || (ids[i] == id && i < row.index);
+    int64_t rank = row.index;
+    if (!descents || *descents > 0) {
+      rank = 0;
+      for (int64_t i = 0; i < rows; ++i) rank += ids[i] < id || (ids[i] == id && i < row.index);
+    }
     order[rank] = row.index, sorted[rank] = id;
   }
 };
@@ -108,7 +127,7 @@ struct State {
 };
 
 // A Rule has kSize, the number of running values; empty<V>(); member(at, row), the state of one
-// row; expect(row, member, width), to prefetch; merge(a, b); and
+// row; expect(row, member, width), to prefetch; merge(a, b); packing(); and
 // finish(at, group, span, state).
 template <class A, class Rule>
 struct SegmentReduction {
@@ -116,6 +135,8 @@ struct SegmentReduction {
   Segments segments;
   int64_t width;
   Matrix<A> partial;  // Rule::kSize rows for each tile
+
+  auto packing() const { return rule.packing(); }
 
   template <class Row, class At, class S>
   GD_FN S add_members(const Row& row, At at, S state, int64_t begin, int64_t end) const {

@@ -8,16 +8,17 @@
 namespace groupdis {
 
 // `masters` is empty unless the weights are of low precision. A weight, its gradient and its state
-// must share one layout. `step` counts this update too.
+// must share one layout. `steps` holds each weight's count of updates, with this one.
 inline void adam_(const std::vector<Tensor>& weights, const std::vector<Tensor>& grads,
                   const std::vector<Tensor>& masters, const std::vector<Tensor>& means,
-                  const std::vector<Tensor>& squares, const Tensor& rate, const Tensor& step,
-                  double beta1, double beta2, double epsilon, double weight_decay) {
+                  const std::vector<Tensor>& squares, const Tensor& rate,
+                  const std::vector<Tensor>& steps, double beta1, double beta2, double epsilon,
+                  double weight_decay) {
   const size_t count = weights.size();
   if (count == 0) return;
   const std::vector<Tensor>& exact = masters.empty() ? weights : masters;
   STD_TORCH_CHECK(grads.size() == count && exact.size() == count && means.size() == count &&
-                      squares.size() == count,
+                      squares.size() == count && steps.size() == count,
                   "groupdis: lists of unequal length");
   Call call(weights[0]);
   with_float_type(weights[0], [&](auto type) {
@@ -26,7 +27,6 @@ inline void adam_(const std::vector<Tensor>& weights, const std::vector<Tensor>&
     Adam<T> kernel{{},
                    0,
                    call.flat<float>(rate, 1),
-                   call.flat<float>(step, 1),
                    A(1 - beta1),
                    A(1 - beta2),
                    A(std::log(beta1)),
@@ -46,6 +46,7 @@ inline void adam_(const std::vector<Tensor>& weights, const std::vector<Tensor>&
                                         call.dense<A>(alike(exact[i]), size),
                                         call.dense<A>(alike(means[i]), size),
                                         call.dense<A>(alike(squares[i]), size),
+                                        call.flat<float>(steps[i], 1),
                                         size,
                                         rows};
       rows += ceil_div(size, kFlatRow);
@@ -58,7 +59,7 @@ inline void adam_(const std::vector<Tensor>& weights, const std::vector<Tensor>&
 }
 GD_OP(adam_,
       "(Tensor(a!)[] weights, Tensor[] grads, Tensor(b!)[] masters, Tensor(c!)[] means,"
-      " Tensor(d!)[] squares, Tensor rate, Tensor step, float beta1, float beta2, float epsilon,"
+      " Tensor(d!)[] squares, Tensor rate, Tensor[] steps, float beta1, float beta2, float epsilon,"
       " float weight_decay) -> ()");
 
 }  // namespace groupdis

@@ -26,6 +26,8 @@ inline std::vector<Tensor> compare_fellows(const Tensor& x, const Tensor& groups
   return with_wide_type(x, [&](auto type) {
     using A = decltype(type);
     const auto [rows, width] = matrix_shape(x);
+    call.join<A, Indexing<CompareFellowsIdError>, Averaging<A>, DescribeRows<A>, CompareFellows<A>,
+              Means<A>, ShareOfVariance<A>>();
     const Tensor index = index_groups<CompareFellowsIdError>(call, groups, rows, num_groups);
     std::vector<Tensor> results{means_by_index(call, x, index, true)};
     const Fellows<A> fellows = read_fellows<A>(call, x, results[0], index, near);
@@ -50,9 +52,10 @@ inline Tensor compare_fellows_backward(const MaybeTensor& grad_mean,
                                        const MaybeTensor& grad_spread, const Tensor& x,
                                        const Tensor& index, double near) {
   Call call(x);
-  const Tensor mean = means_by_index(call, x, index, true);
   return with_wide_type(x, [&](auto type) {
     using A = decltype(type);
+    call.join<A, Averaging<A>, DescribeRows<A>, CompareFellowsBackward<A>, AddTo<A>>();
+    const Tensor mean = means_by_index(call, x, index, true);
     const auto [rows, width] = matrix_shape(x);
     const Output<A> out(call, rows, width);
     const Matrix<A> through = call.scratch<A>(rows, width);

@@ -68,6 +68,7 @@ template <class T>
 void sum_columns(Call& call, Matrix<Acc<T>> sums, int64_t rows, int64_t width, T* total) {
   using A = Acc<T>;
   constexpr int64_t kRun = 128;
+  call.join<A, SumColumns<A, A>, SumColumns<A, T>>();
   for (; rows > kRun; rows = ceil_div(rows, kRun)) {
     const Matrix<A> fewer = call.scratch<A>(ceil_div(rows, kRun), width);
     call.map<A>(ceil_div(rows, kRun), width, kRun,

@@ -113,6 +113,7 @@ inline std::vector<Tensor> adversarial_game(const std::vector<Tensor>& logits,
   Call call(logits.at(0));
   return with_wide_type(logits[0], [&](auto type) {
     using A = decltype(type);
+    call.join<A, AdversarialLoss<A>, Means<A>>();
     const int64_t count = logits[0].numel() / 2, judges = logits.size() / 2;
     const int64_t rows = greater(ceil_div(count, kFlatRow), 1);
     std::vector<Tensor> results;

@@ -19,6 +19,8 @@ inline std::vector<Tensor> pair_loss(const Tensor& queries, const Tensor& keys,
     using A = decltype(type);
     const auto [rows, width] = matrix_shape(queries);
     STD_TORCH_CHECK(width > 0, "groupdis: wrong shape");
+    call.join<A, PairOperands<A>, Multiplying<A>, Indexing<PairLossIdError>, DescribeRows<A>,
+              PairSoftmax<A>, Means<A>, PairOperandsBackward<A>>();
     const PairOperands<A> codes{call.input<A>(queries, rows, width),
                                 call.input<A>(keys, rows, width),
                                 call.scratch<A>(2 * rows, width + 1),

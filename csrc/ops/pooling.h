@@ -5,6 +5,10 @@
 
 namespace groupdis {
 
+// What broadcast_means launches for a small batch.
+template <class T>
+using Averaging = ReduceGroups<Acc<T>, MeanRule<T>>;
+
 template <class T>
 void broadcast_means(Call& call, const Tensor& index, Matrix<const T> in, Matrix<T> out,
                      int64_t rows, int64_t width, bool leave_out) {
@@ -34,6 +38,7 @@ GD_ID_ERROR(GroupMeanIdError, "groupdis.group_mean: group id out of range");
 inline std::tuple<Tensor, Tensor> group_mean(const Tensor& z, const Tensor& groups,
                                              int64_t num_groups, bool leave_out) {
   Call call(z);
+  call.join<float, Indexing<GroupMeanIdError>, Averaging<float>>();
   const Tensor index =
       index_groups<GroupMeanIdError>(call, groups, matrix_shape(z).first, num_groups);
   return {means_by_index(call, z, index, leave_out), index};
@@ -60,6 +65,8 @@ inline std::tuple<Tensor, Tensor, Tensor> pool_gaussians(const Tensor& mu, const
     using A = Acc<T>;
     int64_t rows, width;
     std::tie(rows, width) = matrix_shape(mu);
+    call.join<T, Indexing<PoolGaussiansIdError>, ReduceGroups<A, GaussianRule<T, true>>,
+              ReduceGroups<A, GaussianRule<T, false>>>();
     const Tensor index = index_groups<PoolGaussiansIdError>(call, groups, rows, num_groups);
     const Segments segments = read_segments(call, index, rows);
     const Output<A> pooled_mu(call, num_groups, width), pooled_logvar(call, num_groups, width);

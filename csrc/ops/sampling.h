@@ -35,6 +35,8 @@ inline std::vector<Tensor> sample(const Tensor& mu, const Tensor& logvar, const 
     std::tie(rows, width) = matrix_shape(mu);
     STD_TORCH_CHECK(0 <= group_dims && group_dims <= width && (groups || !leave_out),
                     "groupdis: wrong group_dims");
+    call.join<T, Indexing<SamplePoolIdError>, Convert<T, T, T>, Averaging<T>, SplitKl<T>, Means<A>,
+              Sample<T, true>, Sample<T, false>>();
     Gaussians<T> gaussians = read_gaussians<T>(call, mu, logvar, prior_mu, prior_logvar);
     MaybeTensor index;
     if (groups) index = index_groups<SamplePoolIdError>(call, *groups, rows, num_groups);
@@ -93,6 +95,7 @@ inline std::vector<Tensor> sample_backward(
     std::tie(rows, width) = matrix_shape(mu);
     STD_TORCH_CHECK(0 <= group_dims && group_dims <= (index ? width : 0),
                     "groupdis: wrong group_dims");
+    call.join<T, Averaging<T>, SampleBackward<T>>();
     std::vector<Tensor> results;
     const auto output = [&](bool on) { return new_matrix<T>(call, results, rows, width, on); };
     const int64_t split = width - group_dims;

@@ -31,14 +31,22 @@ inline void index_by_counting(const int64_t* ids, int64_t rows, int64_t lowest, 
 }
 
 // Writes the order into the start of `index`, and returns the sorted ids.
-inline const int64_t* sort_ids(Call& call, const Tensor& ids, Tensor& index) {
+template <class Call>
+const int64_t* sort_ids(Call& call, const Tensor& ids, Tensor& index) {
   const int64_t rows = ids.numel();
-  if (rows <= 256) {
-    int64_t* sorted = call.scratch<int64_t>(1, rows).data;
-    int64_t* order = call.dense<int64_t>(index, index.numel());
-    call.map<float>(rows, 1, rows, SortByRank{call.flat<int64_t>(ids, rows), rows, order, sorted});
+  if (rows <= (Call::kOnHost ? 256 : 4096)) {
+    const int64_t* given = call.template flat<int64_t>(ids, rows);
+    float* descents = nullptr;
+    if constexpr (!Call::kOnHost) {  // which cannot look at the ids to choose a kernel
+      descents = call.template scratch<float>(1, 1).data;
+      call.template reduce<float>(1, rows, 2, CountDescents{given, rows, descents});
+    }
+    int64_t* sorted = call.template scratch<int64_t>(1, rows).data;
+    int64_t* order = call.template dense<int64_t>(index, index.numel());
+    call.template map<float>(rows, 1, rows, SortByRank{given, descents, rows, order, sorted});
     return sorted;
   }
+  call.flush();
   using torch::stable::detail::from;
   using torch::stable::detail::to;
   std::array<StableIValue, 4> stack{from(ids), from(std::optional<bool>(true)), from(int64_t{0}),
@@ -48,7 +56,7 @@ inline const int64_t* sort_ids(Call& call, const Tensor& ids, Tensor& index) {
   const Tensor sorted = call.keep(to<Tensor>(stack[0])), positions = to<Tensor>(stack[1]);
   Tensor order = torch::stable::narrow(index, 0, 0, rows);
   torch::stable::copy_(order, positions);
-  return call.flat<int64_t>(sorted, rows);
+  return call.template flat<int64_t>(sorted, rows);
 }
 
 inline void index_by_sorting(Call& call, const Tensor& ids, int64_t num_groups, Tensor& index) {
@@ -57,6 +65,10 @@ inline void index_by_sorting(Call& call, const Tensor& ids, int64_t num_groups, 
                                  call.dense<int64_t>(index, index.numel()) + rows};
   call.map<float>(index.numel() - rows, 1, 16, kernel);
 }
+
+// The kernels of index_groups.
+template <class IdError>
+using Indexing = Kernels<CheckIds<IdError>, CountDescents, SortByRank, OffsetsFromSorted>;
 
 template <class IdError>
 Tensor index_groups(Call& call, const Tensor& groups, int64_t rows, int64_t num_groups) {

@@ -37,6 +37,7 @@ inline void track_signal_(const Tensor& signal, const Tensor& noise, const Tenso
     std::tie(rows, width) = matrix_shape(mu);
     const Matrix<const A> means = call.input<A>(mu, rows, width);
     const Matrix<const A> logvars = call.input<A>(logvar, rows, width);
+    call.join<A, TrackSignal<A>>();
     for (const int64_t size : sizes) {
       STD_TORCH_CHECK(0 <= size && size <= width - first, "groupdis: wrong sizes");
       const auto part = [&](const Tensor& state) { return call.dense<A>(state, width) + first; };

@@ -5,6 +5,7 @@
 #include <torch/csrc/stable/ops.h>
 #include <torch/csrc/stable/tensor.h>
 
+#include <exception>
 #include <optional>
 #include <tuple>
 #include <utility>
@@ -63,6 +64,10 @@ void with_flag(bool flag, const Body& body) {
 class Call : public Launcher {
  public:
   explicit Call(const Tensor& first) : Launcher(first), device_(device_of(first)) {}
+
+  ~Call() noexcept(false) {
+    if (std::uncaught_exceptions() == exceptions_) flush();
+  }
 
   template <class T>
   Tensor empty(Sizes sizes, Sizes strides) const {
@@ -163,10 +168,14 @@ class Call : public Launcher {
     }
   }
 
-  const Tensor& contiguous(const Tensor& tensor) { return keep(torch::stable::contiguous(tensor)); }
+  const Tensor& contiguous(const Tensor& tensor) {
+    flush();  // as before any op of PyTorch's, which would overtake the kernels that wait
+    return keep(torch::stable::contiguous(tensor));
+  }
 
   std::pair<int32_t, int32_t> device_;
   std::vector<Tensor> kept_;
+  int exceptions_ = std::uncaught_exceptions();
 };
 
 // A new (rows, width) tensor with its pointer. One that is not wanted has no rows and is null.

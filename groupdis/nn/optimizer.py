@@ -11,6 +11,10 @@ from groupdis.nn.graph import graphed
 from groupdis.nn.own import Own
 
 
+def _child(name: str) -> str:
+    return name.partition(".")[0]
+
+
 class Optimizer:
     """Updates the parameters that a loss has a gradient for, as a stock optimiser does.
 
@@ -34,13 +38,14 @@ class Optimizer:
         self.foreign = {
             p: getattr(o.module, "pace", 1) for o in self.owns for p in o.module.parameters()
         }
+        # Each part is one call. A CPU updates a child while its gradients are in the cache, and a
+        # GPU all at once, to save launches.
         self.parts: dict[tuple[str, float | None], list[str]] = {}
         for name, parameter in self.parameters.items():
-            self.parts.setdefault((name.split(".")[0], self.foreign.get(parameter)), []).append(
-                name
-            )
+            part = _child(name) if parameter.is_cpu else "", self.foreign.get(parameter)
+            self.parts.setdefault(part, []).append(name)
         device = next(iter(self.masters.values())).device
-        self.counts = {child: torch.zeros((), device=device) for child, _ in self.parts}
+        self.counts = {_child(name): torch.zeros((), device=device) for name in self.parameters}
         self.rate = torch.zeros((), device=device)
 
     @contextmanager
@@ -80,8 +85,8 @@ class Optimizer:
         parts = {part: [n for n in names if n in grads] for part, names in self.parts.items()}
         parts = {part: names for part, names in parts.items() if names}
         with torch.no_grad():
-            torch._foreach_add_([*{child: self.counts[child] for child, _ in parts}.values()], 1)
-            for (child, pace), names in parts.items():
+            torch._foreach_add_([self.counts[c] for c in dict.fromkeys(map(_child, grads))], 1)
+            for (_, pace), names in parts.items():
                 weights: list[Tensor] = [trained[name] for name in names]
                 ops.adam_(
                     weights,
@@ -90,7 +95,7 @@ class Optimizer:
                     [self.means[name] for name in names],
                     [self.squares[name] for name in names],
                     self.rate if pace in (None, 1) else self.rate * pace,
-                    self.counts[child],
+                    [self.counts[_child(name)] for name in names],
                     self.betas,
                     weight_decay=self.weight_decay,
                 )

@@ -4,6 +4,9 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
+from groupdis import ops
+from groupdis.reference import widened
+
 
 class Prior(nn.Module):
     """Parameters are buffers, so a prior moves, is saved and is graphed with its model."""
@@ -30,8 +33,9 @@ class GaussianPrior(Prior):
         super().__init__(torch.zeros(dims), torch.full((dims,), float(std) ** 2))
 
     def forward(self, count: int) -> Tensor:
-        noise = torch.randn(count, self.dims, device=self.moments.device)
-        return noise * (self.moments[1] / 2).exp()
+        mu, logvar = widened(self.moments)[:, None].expand(-1, count, -1).unbind()
+        noise = torch.randn(count, self.dims, device=mu.device).to(mu.dtype)
+        return ops.reparameterize(mu, logvar, noise)[0]
 
 
 class GaussianMixturePrior(Prior):

@@ -25,7 +25,7 @@ def dense(
 ) -> Any:
     if contested or torch.is_grad_enabled():
         return apply(_Dense, x, settings, wide, contested, *parameters)
-    return _dense(x, parameters, settings, _keys(x, settings), wide)[0]
+    return _dense(x, parameters, settings, _keys(x, settings), wide, False)[1]
 
 
 def convolutions(
@@ -53,11 +53,11 @@ class _Dense(Function):
         ctx: Any, x: Tensor, settings: list[float], wide: bool, contested: bool, *parameters: Tensor
     ) -> Any:
         keys = _keys(x, settings)
-        out, tape = _dense(x, parameters, settings, keys, wide)
+        tape, *outs = _dense(x, parameters, settings, keys, wide, contested)
         ctx.save_for_backward(x, tape, *parameters, *keys)
         ctx.settings = settings
         ctx.set_materialize_grads(False)
-        return (out, out.clone()) if contested else out
+        return tuple(outs) if contested else outs[0]
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple:
@@ -66,14 +66,11 @@ class _Dense(Function):
         given = x, tape, rest[:count], ctx.settings, rest[count:]
         for_x = grads[-1] is not None and ctx.needs_input_grad[0]
         for_parameters = grads[0] is not None and any(ctx.needs_input_grad[4:])
-        found = []
-        if len(grads) == 1 and for_x and for_parameters:
-            found = _dense_backward(grads[0], *given, True, True)
-        else:
-            if for_x:
-                found += _dense_backward(grads[-1], *given, True, False)
-            if for_parameters:
-                found += _dense_backward(grads[0], *given, False, True)
+        if not (for_x or for_parameters):
+            return (None,) * (4 + count)
+        grad = grads[0] if for_parameters else grads[-1]
+        rival = grads[1] if len(grads) == 2 else None
+        found = _dense_backward(grad, rival, *given, for_x, for_parameters)
         of_parameters = found[-count:] if for_parameters else [None] * count
         return found[0] if for_x else None, None, None, None, *of_parameters
 
@@ -111,19 +108,24 @@ class _Convolutions(Function):
 
 @register_fake(_dense)
 def _fake_dense_layers(
-    x: Tensor, parameters: list[Tensor], settings: list[float], keys: list[Tensor], wide: bool
-) -> tuple[Tensor, Tensor]:
+    x: Tensor,
+    parameters: list[Tensor],
+    settings: list[float],
+    keys: list[Tensor],
+    wide: bool,
+    twice: bool,
+) -> list[Tensor]:
     *inner, last = (bias.shape[0] for bias in parameters[1::2])
     taped = sum(width * (1 + (settings[2 * i] < 0)) for i, width in enumerate(inner))
     taped += last * (settings[-2] != 1)
     like, rows = parameters[0], x.shape[0]
     out = wide_empty(like, rows, last) if wide else like.new_empty(rows, last)
-    return out, like.new_empty(rows * taped)
+    return [like.new_empty(rows * taped), out] + [wide_empty(like, rows, last)] * twice
 
 
 @register_fake(_dense_backward)
-def _fake_dense_layers_backward(_: Tensor, x: Tensor, __: Tensor, *rest: Any) -> list[Tensor]:
-    parameters, (for_x, for_parameters) = rest[0], rest[-2:]
+def _fake_dense_layers_backward(_: Tensor, __: Any, x: Tensor, *rest: Any) -> list[Tensor]:
+    parameters, (for_x, for_parameters) = rest[1], rest[-2:]
     return [rows_like(tensor) for tensor in [x] * for_x + parameters * for_parameters]
 
 

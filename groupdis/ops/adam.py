@@ -18,7 +18,7 @@ def adam_(
     means: list[Tensor],
     squares: list[Tensor],
     rate: Tensor,
-    step: Tensor,
+    step: Tensor | list[Tensor],
     betas: tuple[float, float] = (0.9, 0.999),
     epsilon: float = 1e-8,
     weight_decay: float = 0.0,
@@ -27,13 +27,16 @@ def adam_(
 
     For 16-bit `weights`, `masters` holds their float32 originals and both are written; otherwise it
     is empty. `rate` and `step`, which counts this update too, are float32 scalars on the device.
+    `step` may also be a list with one for each weight.
     """
     if not weights:
         return
     if bool(masters) != (weights[0].itemsize == 2):
         raise ValueError("adam_: masters must be given for 16-bit weights, and only for those")
-    if rate.dtype is not torch.float32 or step.dtype is not torch.float32:
-        raise TypeError(f"adam_: rate and step must be float32, got {rate.dtype} and {step.dtype}")
+    steps = [step] * len(weights) if isinstance(step, Tensor) else step
+    for scalar in (rate, *steps):
+        if scalar.dtype is not torch.float32:
+            raise TypeError(f"adam_: rate and step must be float32, got {scalar.dtype}")
     # Autograd lays a gradient out like its weight, so this copies only what a caller made by hand.
     grads = [
         grad if grad.stride() == weight.stride() or grad.shape != weight.shape
@@ -41,7 +44,7 @@ def adam_(
         for weight, grad in zip(weights, grads, strict=True)
     ]  # fmt: skip
     update = kernels.adam_.default if use_kernel(weights[0]) else reference.adam_
-    update(weights, grads, masters, means, squares, rate, step, *betas, epsilon, weight_decay)
+    update(weights, grads, masters, means, squares, rate, steps, *betas, epsilon, weight_decay)
     mark_written([*weights, *masters, *means, *squares])
 
 

@@ -5,6 +5,7 @@ rest to its libraries (`_library`).
 """
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -27,8 +28,8 @@ _CPU_PRODUCTS = {torch.float32, torch.float64} | (
     {torch.bfloat16} if fast_at_bfloat16(torch.device("cpu")) else set()
 )
 _ROUNDED_AS_READ = (torch.float32, torch.bfloat16), (torch.float32, torch.float16)
-# On a GPU, an MLP with no more rows and units than this has too little work to outlast a launch.
-_SMALL_MLP = 256
+# On a GPU, an MLP within these limits has too little work to outlast the launches of cuBLAS.
+_SMALL_ROWS, _SMALL_WEIGHTS, _SMALL_WORK = 1 << 10, 1 << 19, 1 << 25
 _PICTURE_CHANNELS = 4  # up to here, the CPU's stacks read and write planes as fast as pixels
 
 
@@ -122,6 +123,11 @@ def _all_our_own(x: Tensor) -> bool:
     return x.is_cpu
 
 
+def _is_small(rows: int, widths: list[int]) -> bool:
+    weights = sum(inputs * outputs for inputs, outputs in pairwise(widths))
+    return rows <= _SMALL_ROWS and weights <= _SMALL_WEIGHTS and rows * weights <= _SMALL_WORK
+
+
 def _mlp(x: Tensor, layers: Sequence[DenseLayer], wide: bool, contested: bool) -> Any:
     op = "linear"
     _checks.matrix(op, "x", x)
@@ -138,7 +144,7 @@ def _mlp(x: Tensor, layers: Sequence[DenseLayer], wide: bool, contested: bool) -
     if not layers:
         return (x.detach(), x) if contested else x
     dtype, native = parameters[0].dtype, use_kernel(x) and 0 not in widths
-    own = native and (_all_our_own(x) or max(x.shape[0], *widths) <= _SMALL_MLP)
+    own = native and (_all_our_own(x) or _is_small(x.shape[0], widths))
     if contested and (not own or any(settings[1::2])):
         frozen = [(weight.detach(), bias.detach(), kind, 0.0) for weight, bias, kind, _ in layers]
         return mlp(x.detach(), layers, wide), mlp(x, frozen, wide)

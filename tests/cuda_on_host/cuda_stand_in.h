@@ -23,6 +23,7 @@
 #define __device__
 #define __forceinline__ inline
 #define __launch_bounds__(...)
+#define __grid_constant__
 #define __shared__ static
 
 struct dim3 {
@@ -53,6 +54,7 @@ inline Context scheduler;
 inline const void* scheduler_stack;
 inline size_t scheduler_stack_bytes;
 inline std::function<void()> thread_body;
+inline int launches = 0;
 
 inline void require(bool holds, const char* otherwise) {
   if (holds) return;
@@ -172,6 +174,7 @@ struct Stream {
     stand_in::require(grid.x > 0 && grid.y > 0 && grid.y < 65536 && threads > 0 &&
                           threads <= 1024 && threads % 32 == 0,
                       "an invalid launch shape");
+    ++stand_in::launches;
     gridDim = grid, blockDim = threads;
     stand_in::thread_body = [&] { kernel(arguments...); };
     for (unsigned block : stand_in::ordered(grid.x * grid.y)) {

@@ -9,4 +9,8 @@
 #include "cuda/ops.h"
 #endif
 
+extern "C" __attribute__((visibility("default"))) int stand_in_launches() {
+  return stand_in::launches;
+}
+
 STABLE_TORCH_LIBRARY_IMPL(groupdis, CPU, library) { groupdis::implement_ops(library); }

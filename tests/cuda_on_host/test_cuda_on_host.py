@@ -1,5 +1,6 @@
 """Runs the op tests on the real CUDA kernels, compiled for the host under ASan and UBSan."""
 
+import json
 import os
 import shutil
 import signal
@@ -16,6 +17,8 @@ from groupdis._sources import write_op_headers
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
 TORCH = Path(torch.__file__).parent
+
+ORDERS = ["reverse", "reverse", "forward"]  # of threads, in which each barrier is seen to matter
 
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux" or not shutil.which("g++"), reason="needs g++ on Linux"
@@ -60,15 +63,20 @@ def python_on(library, order, *arguments):
 
 @pytest.fixture(scope="module")
 def libraries(tmp_path_factory):
-    """The kernels as they are, and the losses without each of the block sum's two barriers."""
+    """The kernels as they are, and the losses without each of the barriers."""
     folder = tmp_path_factory.mktemp("cuda_on_host")
     write_op_headers(ROOT / "csrc", folder)
     jobs = {"intact": [folder / "intact.so", f"-I{folder}"]}
-    lines = (ROOT / "csrc/cuda/launch.h").read_text().splitlines(keepends=True)
-    barriers = [i for i, line in enumerate(lines) if "__syncthreads();" in line]
-    for number, at in enumerate(barriers):
+    barriers = [
+        (header, line)
+        for header in sorted(ROOT.glob("csrc/cuda/*.h"))
+        for line in header.read_text().splitlines()
+        if "__syncthreads();" in line
+    ]
+    assert len(barriers) == len(ORDERS)
+    for number, (header, line) in enumerate(barriers):
         (folder / f"{number}/cuda").mkdir(parents=True)
-        (folder / f"{number}/cuda/launch.h").write_text("".join(lines[:at] + lines[at + 1 :]))
+        (folder / f"{number}/cuda" / header.name).write_text(header.read_text().replace(line, ""))
         jobs[number] = [folder / f"{number}.so", "-DONLY_LOSSES", f"-I{folder / str(number)}"]
     with ThreadPoolExecutor(2) as pool:
         return dict(
@@ -93,14 +101,26 @@ import tests.conftest, torch
 from groupdis import ops, reference
 real, fake = torch.randn(2, 1025)
 error = ops.discriminator_loss(real, fake) - reference.discriminator_loss(real, fake)
-print("right" if error.abs() < 1e-5 else "wrong")
+logits = torch.randn(2, 64, 1)
+game = ops.adversarial_losses([logits])[1] - reference.generator_loss(logits[1, 32:])
+print("right" if error.abs() + game.abs() < 1e-5 else "wrong")
 """
 
 
-@pytest.mark.parametrize(("barrier", "order"), [(0, "reverse"), (1, "forward")])
-def test_a_removed_barrier_is_caught(libraries, barrier, order):
-    for library, verdict in [("intact", "right"), (barrier, "wrong")]:
-        assert python_on(libraries[library], order, "-c", LOSS_CHECK).stdout.strip() == verdict
+@pytest.mark.parametrize(
+    ("library", "order"), [("intact", "reverse"), ("intact", "forward"), *enumerate(ORDERS)]
+)
+def test_a_removed_barrier_is_caught(libraries, library, order):
+    verdict = python_on(libraries[library], order, "-c", LOSS_CHECK).stdout.strip()
+    assert verdict == ("right" if library == "intact" else "wrong")
+
+
+def test_a_default_step_makes_at_most_120_launches(libraries):
+    result = python_on(libraries["intact"], "forward", "-m", "tests.cuda_on_host.launches")
+    assert result.returncode == 0, result.stderr[-3000:]
+    launches = json.loads(result.stdout)
+    assert launches["groupdis::sample"] > 0 < launches["aten::convolution"]
+    assert sum(launches.values()) <= 120, launches
 
 
 def test_a_bad_id_trips_an_assert_that_names_the_op(libraries):

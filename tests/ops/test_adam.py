@@ -4,7 +4,7 @@ import torch
 from groupdis import ops
 from tests.ops.cases import DTYPES, assert_near
 
-SHAPES = [(0,), (1,), (31,), (3, 1025), (4, 3, 4, 4), *[(2,)] * 30]  # more than one launch holds
+SHAPES = [(0,), (1,), (31,), (3, 1025), (4, 3, 4, 4), *[(2,)] * 60]  # more than one launch holds
 
 
 @pytest.mark.parametrize("backend", ops.BACKENDS)
@@ -37,3 +37,17 @@ def test_a_nan_gradient_reaches_the_weight(device):
     grad, one = torch.tensor([torch.nan, 1], device=device), torch.ones((), device=device)
     ops.adam_([weight], [grad], [], [mean], [square], one, one)
     assert weight.isnan().tolist() == [True, False]
+
+
+@pytest.mark.parametrize("backend", ops.BACKENDS)
+def test_each_weight_may_have_its_own_count_and_any_address(backend, device):
+    state = torch.rand(4, 2, 35, device=device)
+    steps, rate = list(torch.tensor([1.0, 9.0], device=device)), state.new_tensor(0.1)
+    together, apart = state.clone(), state.clone()
+    with ops.backend(backend):
+        weights, grads, means, squares = map(list, together)
+        ops.adam_(weights, grads, [], means, squares, rate, steps)
+        for i, step in enumerate(steps):
+            weights, grads, means, squares = ([part[i]] for part in apart)
+            ops.adam_(weights, grads, [], means, squares, rate, step)
+    assert_near(together, apart, 1e-6)

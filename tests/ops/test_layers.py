@@ -20,6 +20,7 @@ def test_bias_activation(dtype, activation, device):
         (3, 0),
         (1, 1),
         (33, 31),
+        (33, 24),
         (3, 1025),
         (2100, 3),
         (2101, 2),

@@ -1,7 +1,7 @@
 """Stacks of layers against float64, over shapes that reach every kind of tile and edge."""
 
 from functools import partial
-from itertools import pairwise
+from itertools import pairwise, repeat
 
 import pytest
 import torch
@@ -28,7 +28,7 @@ def as_layers(parameters, *columns):
 
 
 def mlp(activations, x, *parameters, dropout=0.0):
-    return (ops.mlp(x, as_layers(parameters, activations, [dropout] * 9)),)
+    return (ops.mlp(x, as_layers(parameters, activations, repeat(dropout))),)
 
 
 def halving(activations, x, *parameters, flatten=False):
@@ -45,7 +45,7 @@ def _either_route(request, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     if request.param == "library":
         monkeypatch.setattr(ops.layers, "_all_our_own", lambda x: False)
-        monkeypatch.setattr(ops.layers, "_SMALL_MLP", -1)
+        monkeypatch.setattr(ops.layers, "_SMALL_ROWS", -1)
 
 
 @pytest.mark.usefixtures("_either_route")
@@ -54,11 +54,17 @@ def test_mlps(dtype, device):
     for rows, widths in [
         (1, (35, 70, 1)),
         (2, (1, 3, 17)),
+        (9, (40, 16, 72, 8)),  # rows that CUDA moves in packs
         (25, (259, 33, 49, 2, 5, 6)),
         (0, (2, 3)),
     ]:
         inputs = stack_inputs((rows, widths[0]), widths, (), dtype, device)
         assert_matches_float64(partial(mlp, SMOOTH * 3), inputs, slack=4)
+
+
+def test_an_mlp_of_more_layers_than_one_launch_holds(device):
+    inputs = stack_inputs((3, 4), (4,) * 14, (), torch.float64, device)
+    assert_matches_float64(partial(mlp, SMOOTH * 7), inputs)
 
 
 @pytest.mark.usefixtures("_either_route")

@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from groupdis import doctor
+from groupdis import doctor, ops
 from tests.ops.cases import (
     DTYPES,
     MATRIX_CASES,
@@ -34,6 +34,7 @@ def test_sizes(case, dtype, device):
 LAYOUTS = {
     "transposed": lambda x: x.T.contiguous().T,
     "column_slice": lambda x: torch.cat([x, x], 1)[:, 3 : 3 + x.shape[1]],
+    "aligned_slice": lambda x: torch.cat([x, x], 1)[:, :16].contiguous()[:, : x.shape[1]],
     "every_other": lambda x: x.repeat_interleave(2, 1)[:, ::2],
     "expanded_rows": lambda x: x[:1].expand_as(x),
     "expanded_columns": lambda x: x[:, :1].expand_as(x),
@@ -69,6 +70,7 @@ GROUPINGS = {
     "a_group_per_row": lambda n: (torch.randperm(n), n),
     "sorted": lambda n: (torch.arange(n) // 128, n // 128 + 1),
     "unequal_and_empty": lambda n: (torch.rand(n).pow(6).mul(20).long() * 3 + 1, 70),
+    "sorted_but_for_the_last": lambda n: ((torch.arange(n) + 1) % max(n, 1) // 16, None),
     "negative_ids": lambda n: (torch.randint(-4, 3, (n,)), None),
     "extreme_ids": lambda n: (torch.tensor([-(2**63), 2**63 - 1, 0])[torch.arange(n) % 3], None),
     "int32": lambda n: (torch.randint(9, (n,), dtype=torch.int32), 9),
@@ -82,6 +84,14 @@ def test_groupings(case, grouping, device):
         groups, num_groups = GROUPINGS[grouping](rows)
         inputs = random_operands(case, rows, 9, torch.float32, device)
         assert_matches_float64(partial(case, groups.to(device), num_groups), inputs)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_a_long_batch_of_rows_that_cuda_moves_in_packs(dtype, device):
+    """It is also too long for CUDA's own sort."""
+    groups = torch.rand(4100, device=device).pow(4).mul(9).long()
+    z = torch.randn(4100, 8).to(device, dtype).requires_grad_()
+    assert_matches_float64(lambda z: (ops.group_mean(z, groups, 9, leave_out=True),), [z])
 
 
 @given(

@@ -25,6 +25,8 @@ struct DenseStack {
       : call(call), rows(matrix_shape(x).first), layers(parameters.size() / 2) {
     STD_TORCH_CHECK(parameters.size() == 2 * layers.size() && settings.size() == parameters.size(),
                     "groupdis: lists of unequal length");
+    call.join_by_row<A, DenseKernels<T>, ReplayDropout<T>, Convert<T, T, T>, Convert<A, T, T>,
+                     Convert<T, A, T>>();
     int64_t width = x.size(1), dropping = 0;
     for (size_t i = 0; i < layers.size(); ++i) {
       DenseLayer<T>& layer = layers[i];
@@ -79,48 +81,62 @@ struct DenseStack {
     return out;
   }
 
-  // Returns a new matrix, of type T unless `wide`, that fill(matrix of type T) has written.
+  // Appends to `results` a new matrix, of type T unless `wide`, that fill(matrix of type T) has
+  // written. With `twice`, a wide copy follows.
   template <class Fill>
-  Tensor result(int64_t width, bool wide, const Fill& fill) const {
-    if (!wide || std::is_same_v<T, A>) {
-      const Output<T> out(call, rows, width);
-      if (rows > 0) fill(out);
-      return out.tensor;
+  void add_result(std::vector<Tensor>& results, int64_t width, bool wide, bool twice,
+                  const Fill& fill) const {
+    const bool widens = wide && !std::is_same_v<T, A>;
+    const Matrix<T> made =
+        widens ? call.scratch<T>(rows, width) : new_matrix<T>(call, results, rows, width);
+    if (rows > 0) fill(made);
+    for (int i = 0; i < widens + twice; ++i) {
+      const Matrix<A> out = new_matrix<A>(call, results, rows, width);
+      call.map<A>(rows, width, 1, Convert<T, A, T>{made, out, width, {}, {}});
     }
-    const Matrix<T> narrow = call.scratch<T>(rows, width);
-    if (rows > 0) fill(narrow);
-    const Output<A> out(call, rows, width);
-    call.map<A>(rows, width, 1, Convert<T, A, T>{narrow, out, width, {}, {}});
-    return out.tensor;
+  }
+
+  // Starts a backward pass from the gradient of the result.
+  void receive(const Tensor& grad) {
+    DenseLayer<T>& last = layers.back();
+    if (!last.before && last.dropout.chance == 0) {
+      last.grad = read(grad, last.outputs);
+      return;
+    }
+    const Matrix<T> scaled = copy(grad, last.outputs, last.before, last.activation);
+    if (last.dropout.chance > 0) {
+      call.map<A>(rows, quarter_of(last.outputs), 64, last.dropping(scaled));
+    }
+    last.grad = scaled;
   }
 };
 
-// Returns the result and the tape.
-inline std::tuple<Tensor, Tensor> dense_layers(const Tensor& x,
-                                               const std::vector<Tensor>& parameters,
-                                               const std::vector<double>& settings,
-                                               const std::vector<Tensor>& keys, bool wide) {
+// Returns the tape and the result, which comes `twice` for the two sides of a contest.
+inline std::vector<Tensor> dense_layers(const Tensor& x, const std::vector<Tensor>& parameters,
+                                        const std::vector<double>& settings,
+                                        const std::vector<Tensor>& keys, bool wide, bool twice) {
   Call call(x);
   return with_product_type(parameters.at(0), [&](auto type) {
     using T = decltype(type);
     DenseStack<T> stack(call, x, parameters, settings, keys);
-    const Tensor tape = call.empty<T>({stack.rows * stack.tape_width}, {1});
-    stack.lay_out(static_cast<T*>(tape.data_ptr()));
+    std::vector<Tensor> results{call.empty<T>({stack.rows * stack.tape_width}, {1})};
+    stack.lay_out(static_cast<T*>(results[0].data_ptr()));
     stack.layers[0].in = stack.read(x, stack.layers[0].inputs);
-    const Tensor out = stack.result(stack.layers.back().outputs, wide, [&](Matrix<T> matrix) {
+    stack.add_result(results, stack.layers.back().outputs, wide, twice, [&](Matrix<T> matrix) {
       stack.layers.back().out = matrix;
       dense_forward(call, stack.layers, stack.rows);
     });
-    return std::tuple{out, tape};
+    return results;
   });
 }
 GD_OP(dense_layers,
-      "(Tensor x, Tensor[] parameters, float[] settings, Tensor[] keys, bool wide)"
-      " -> (Tensor, Tensor)");
+      "(Tensor x, Tensor[] parameters, float[] settings, Tensor[] keys, bool wide, bool twice)"
+      " -> Tensor[]");
 
-// Returns the gradient of x if wanted, and then those of the parameters if wanted.
-inline std::vector<Tensor> dense_layers_backward(const Tensor& grad, const Tensor& x,
-                                                 const Tensor& tape,
+// Returns the gradient of x if wanted, and then those of the parameters if wanted. In a contest,
+// the first follows from `rival` instead of `grad`.
+inline std::vector<Tensor> dense_layers_backward(const Tensor& grad, const MaybeTensor& rival,
+                                                 const Tensor& x, const Tensor& tape,
                                                  const std::vector<Tensor>& parameters,
                                                  const std::vector<double>& settings,
                                                  const std::vector<Tensor>& keys, bool for_x,
@@ -132,29 +148,23 @@ inline std::vector<Tensor> dense_layers_backward(const Tensor& grad, const Tenso
     const int64_t rows = stack.rows;
     auto& layers = stack.layers;
     stack.lay_out(const_cast<T*>(call.dense<const T>(tape, rows * stack.tape_width)));
-    DenseLayer<T>& last = layers.back();
-    if (last.before || last.dropout.chance > 0) {
-      const Matrix<T> scaled = stack.copy(grad, last.outputs, last.before, last.activation);
-      if (last.dropout.chance > 0) {
-        call.map<Acc<T>>(rows, quarter_of(last.outputs), 64, last.dropping(scaled));
-      }
-      last.grad = scaled;
-    } else {
-      last.grad = stack.read(grad, last.outputs);
-    }
     for (size_t i = 1; i < layers.size(); ++i) {
       layers[i - 1].grad = layers[i].grad_in = call.scratch<T>(rows, layers[i].inputs);
     }
     std::vector<Tensor> results;
     if (for_x) {
-      results.push_back(stack.result(layers[0].inputs, !holds<T>(x), [&](Matrix<T> matrix) {
+      stack.receive(rival ? *rival : grad);
+      stack.add_result(results, layers[0].inputs, !holds<T>(x), false, [&](Matrix<T> matrix) {
         layers[0].grad_in = matrix;
         dense_backward(call, layers, rows);
-      }));
-    } else if (rows > 0) {
-      dense_backward(call, layers, rows);
+      });
     }
     if (!for_parameters) return results;
+    if (rival || !for_x) {
+      stack.receive(grad);
+      layers[0].grad_in = {};
+      if (rows > 0) dense_backward(call, layers, rows);
+    }
     layers[0].in = stack.read(x, layers[0].inputs);
     for (DenseLayer<T>& layer : layers) {
       const Output<T> weight(call, layer.outputs, layer.inputs);
@@ -167,7 +177,7 @@ inline std::vector<Tensor> dense_layers_backward(const Tensor& grad, const Tenso
   });
 }
 GD_OP(dense_layers_backward,
-      "(Tensor grad, Tensor x, Tensor tape, Tensor[] parameters, float[] settings, Tensor[] keys,"
-      " bool for_x, bool for_parameters) -> Tensor[]");
+      "(Tensor grad, Tensor? rival, Tensor x, Tensor tape, Tensor[] parameters, float[] settings,"
+      " Tensor[] keys, bool for_x, bool for_parameters) -> Tensor[]");
 
 }  // namespace groupdis
