@@ -94,7 +94,8 @@ def plan_jobs(folder: Path, nvcc: str | None, why_no_cuda: str) -> Jobs:
     }
     defined = [f"-DGD_{name}={json.dumps(fact)}" for name, fact in facts.items()]
     python = ["-isystem", pybind11.get_include(), "-isystem", find_python_headers()]
-    jobs["_C"] = [*cpu, "-O1", *defined, *python], ["module.cpp"]
+    # Without torch's headers, whose own copy of pybind11 may refuse the stable ABI.
+    jobs["_C"] = [*cxx, "-std=c++17", *host, f"-Wl,{keep}", *defined, *python], ["module.cpp"]
     return jobs
 
 

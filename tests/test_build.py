@@ -59,6 +59,7 @@ def test_the_first_nvcc_that_works_is_given_the_compiler(build, tmp_path):
     assert f"-ccbin={tmp_path}/cxx" in made["_kernels_cuda"]
     assert f"-L{tmp_path}/second/lib" in made["_kernels_cuda"]
     assert 'ARCHITECTURES="75 80 90"' in made["_C"]
+    assert "torch/include" not in made["_C"], "torch 2.10's pybind11 would not compile"
 
 
 def test_an_nvcc_that_fails_leaves_a_cpu_build_that_knows_why(build):
