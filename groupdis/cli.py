@@ -124,7 +124,8 @@ def main() -> None:
 @click.option("--encoder", metavar="NAME", help="A pretrained model of timm's, which stays frozen.")
 @click.option("--train-encoder", is_flag=True, help="Let that model learn too.")
 @click.option("--init", type=PATH, metavar="RUN", help="Start from this run's model.")
-@_switch("--augment", "Mirror, warp and dim each group. [auto: with few images in few groups]")
+@click.option("--members", type=POSITIVE, metavar="N", help="Of each group in a batch. [8 in aae]")
+@_switch("--augment", "Mirror and warp each group. [auto: with few images in few groups]")
 @_switch("--flow", "Even out the instance code afterwards. [auto: if a stubborn leak is left]")
 @options(*commands.TRAINING_OPTIONS)
 @plain_errors
@@ -168,7 +169,7 @@ def encode(run: Path, data: Path, out: Path, overwrite: bool, device: str, **col
 @options(overwrite_option, device_option)
 @plain_errors
 def swap(run: Path, images: tuple[Path, ...], out: Path, overwrite: bool, device: str) -> None:
-    """Decode each image's instance code with each one's group code."""
+    """Redraw each image as the group of each image."""
     _require_output(out, (".png", ".jpg", ".jpeg"), overwrite, *images)
     if len(images) > 64:
         raise ValueError(f"a grid takes at most 64 images, got {len(images)}")
@@ -181,7 +182,7 @@ def swap(run: Path, images: tuple[Path, ...], out: Path, overwrite: bool, device
 
     batch = groupdis.load_images(images, like=model).floats()
     _files.write_picture(out, swap_grid(model, batch, batch), overwrite)
-    say(f"{out} shows the top row's instance codes with the left column's group codes.")
+    say(f"{out} shows the top row's images, redrawn as the left column's groups.")
 
 
 @main.command()
@@ -228,7 +229,7 @@ def export(run: Path, out: Path, overwrite: bool) -> None:
     from groupdis.export import export_onnx
 
     model = _load_for_use(run)
-    say("Wrote " + " and ".join(map(str, export_onnx(model, out, overwrite))))
+    say("Wrote " + ", ".join(map(str, export_onnx(model, out, overwrite))))
     if model.preparation:
         say(f"They take images prepared as {model.preparation.describe()}.")
 

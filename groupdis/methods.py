@@ -19,6 +19,7 @@ class Method:
     arguments: dict[str, Any] = field(default_factory=dict)
     batches: str = "groups"  # of images in "groups", with "actions", or of "images" alone
     layout: tuple[int, int] = (16, 4)  # groups in a batch, and members of each
+    colored_layout: tuple[int, int] | None = None  # if it differs where groups are colourings
     augment: bool | None = False  # None is where there are few images in few groups
     settings: dict[str, Any] = field(default_factory=lambda: dict(_SETTINGS))
     most_steps: int = 5  # times the settings' steps, on many images
@@ -57,7 +58,7 @@ _CONTEXT = Method(
 )
 
 METHODS = {
-    "aae": Method("group_aae.GroupAAE", augment=None),
+    "aae": Method("group_aae.GroupAAE", layout=(12, 8), colored_layout=(16, 4), augment=None),
     "thesis": _THESIS,
     "plain": Method("thesis_aae.PlainAAE", settings=_SLOWER),
     "mlvae": Method("group_vae.GroupVAE", {"pooling": "product"}, layout=(8, 8)),

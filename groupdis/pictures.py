@@ -34,11 +34,14 @@ def grid(rows: Sequence[Tensor]) -> Image.Image:
     return picture.resize((picture.width * zoom, picture.height * zoom), Image.Resampling.NEAREST)
 
 
-def _bordered(
-    model: GroupModel, codes: Codes, top: Tensor | None, left: Tensor | None
-) -> Image.Image:
-    """Decode each instance code with each group code, beside the images that they came from."""
-    rows = [model.decode(codes.instance, group).cpu() for group in codes.group.split(1)]
+def _decoded(model: GroupModel, codes: Codes) -> list[Tensor]:
+    """Decode each instance code with each group code."""
+    return [model.decode(codes.instance, group) for group in codes.group.split(1)]
+
+
+def _bordered(rows: list[Tensor], top: Tensor | None, left: Tensor | None) -> Image.Image:
+    """Lay out pictures beside the images that they came from."""
+    rows = [row.cpu() for row in rows]
     blank = torch.full_like(rows[0][:1], 0.25)
     if left is not None:
         rows = [
@@ -50,9 +53,8 @@ def _bordered(
 
 
 def swap_grid(model: GroupModel, instances: Tensor, groups: Tensor) -> Image.Image:
-    """Decode each instance code of the top row with each group code of the left column."""
-    codes = Codes(model.encode(instances).instance, model.encode(groups).group)
-    return _bordered(model, codes, instances, groups)
+    """Redraw each image of the top row as the group of each image of the left column."""
+    return _bordered([model.swap(instances, donor) for donor in groups.split(1)], instances, groups)
 
 
 def prior_grids(model: GroupModel, instances: Tensor, groups: Tensor) -> list[Image.Image]:
@@ -62,8 +64,8 @@ def prior_grids(model: GroupModel, instances: Tensor, groups: Tensor) -> list[Im
         model.sample_prior(len(instances)).instance, model.sample_prior(len(groups)).group
     )
     return [
-        _bordered(model, Codes(drawn.instance, own.group), None, groups),
-        _bordered(model, Codes(own.instance, drawn.group), instances, None),
+        _bordered(_decoded(model, Codes(drawn.instance, own.group)), None, groups),
+        _bordered(_decoded(model, Codes(own.instance, drawn.group)), instances, None),
     ]
 
 
@@ -71,4 +73,4 @@ def interpolation(model: GroupModel, first: Tensor, second: Tensor, steps: int =
     """Go from one image (1, C, H, W) to another: across by instance code, down by group code."""
     pairs = zip(model.encode(first), model.encode(second), strict=True)
     shares = torch.linspace(0, 1, steps)[:, None]
-    return _bordered(model, Codes(*(a.lerp(b, shares.to(a)) for a, b in pairs)), None, None)
+    return grid(_decoded(model, Codes(*(a.lerp(b, shares.to(a)) for a, b in pairs))))

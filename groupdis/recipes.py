@@ -5,7 +5,7 @@ decides the initial weights.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from inspect import signature
 from typing import Any
 
@@ -27,11 +27,10 @@ from groupdis.data import (
 from groupdis.data.actions import Action
 from groupdis.data.groups import require_usable
 from groupdis.data.imageset import require_varied
-from groupdis.data.source import Images, labels_for
+from groupdis.data.source import Images, labels_for, positive
 from groupdis.methods import METHODS, Method, presets
 from groupdis.models import VAE, ContextVAE, Model
 from groupdis.models.base import NETWORK, as_network
-from groupdis.nn import Network
 from groupdis.nn.own import is_frozen
 from groupdis.training import Settings, Trainer, room
 from groupdis.training.ranks import Ranks
@@ -85,6 +84,7 @@ def plan(
     batch_size: int | None = None,
     *,
     actions: Sequence[Action] = PAPER_ACTIONS,
+    members: int | None = None,
     augment: bool | None = None,
     width: float | None = None,
     start: Model | None = None,
@@ -92,8 +92,9 @@ def plan(
 ) -> Recipe:
     """Fit the method `name` to the data.
 
-    `augment` overrules its choice, `width` scales its built-in networks, and `start` is a model to
-    go on training. Further keywords change fields of `Settings`.
+    `members` of each group in a batch and `augment` overrule its choices, `width` scales its
+    built-in networks, and `start` is a model to go on training. Further keywords change fields of
+    `Settings`.
     """
     if name not in METHODS:
         raise ValueError(f"model must be one of {list(METHODS)}, got {name!r}")
@@ -108,7 +109,9 @@ def plan(
 
     source: Source
     if method.batches == "groups":
-        source = _grouped(images, groups, method.layout, batch_size, augment)
+        count, usual = (method.colored_layout if groups is None else None) or method.layout
+        positive(members=(members := usual if members is None else members))
+        source = _grouped(images, groups, (count, members), batch_size or count * usual, augment)
         if groups is None:
             arguments = {"instance_dims": 15, "group_dims": 15} | arguments
         layout = f"{source.groups_per_batch} groups of {source.members}"
@@ -130,7 +133,7 @@ def plan(
         layout = f"{source.batch_size * source.images_per_label} images"
     choices["batch"] = layout, ASKED if batch_size else "the method's, as far as the data allows"
 
-    network = as_network(arguments.get("network") or _fitted(NETWORK, source.image_shape))
+    network = as_network(arguments.get("network") or NETWORK.fitted_to(source.image_shape))
     arguments["network"] = network if width is None else network.scaled(width)
     factor = min(max(len(source) / _IMAGES_FOR_STEPS, 1), method.most_steps)
     steps = {"steps": round(method.settings["steps"] * factor)}
@@ -221,10 +224,9 @@ def _augmentation(
 
 
 def _grouped(
-    images: Images, groups: Tensor | None, layout: tuple[int, int], size: int | None, vary: bool
+    images: Images, groups: Tensor | None, layout: tuple[int, int], size: int, vary: bool
 ) -> ColoredImages | GroupedImages:
     count, members = layout
-    size = size or count * members
     if count == 1:  # a batch is one group
         members = size
     if groups is None:
@@ -235,10 +237,3 @@ def _grouped(
         most = int(sizes[sizes > 1].float().quantile(0.25, interpolation="lower"))
         members = min(max(members, size // len(sizes)), most)
     return GroupedImages(images, groups, max(1, size // members), members, vary)
-
-
-def _fitted(network: Network, shape: tuple[int, ...]) -> Network:
-    """Give the network as many convolutions as bring the images' sides down to about 4."""
-    sides = shape[1:] or (1,)
-    count = max(0, min(min(sides).bit_length() - 1, max(sides).bit_length() - 2))
-    return replace(network, channels=tuple(min(16 << i, 64) for i in range(count)))

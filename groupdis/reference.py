@@ -209,6 +209,26 @@ def compare_fellows(
     return mean, product, near * _mean((distance / near).log1p()), within
 
 
+def group_discrepancy(x: Tensor, groups: Tensor, sharpness: float) -> Tensor:
+    centred = x - x.mean(0)
+    with _no_autocast(x):
+        products = centred @ centred.T
+    lengths = products.diagonal()
+    distances = lengths[:, None] + lengths - 2 * products
+    scaled = distances * (-sharpness / (_mean(distances.flatten()) + 1e-12))
+    kernel = (scaled.exp() + (3 * scaled).exp() + (9 * scaled).exp()) / 3
+    strangers = groups[:, None] != groups
+    fellows = ~strangers & ~torch.eye(len(x), dtype=torch.bool, device=x.device)
+    near, far = (
+        (kernel * pairs).sum() / pairs.sum().clamp(min=1) for pairs in (fellows, strangers)
+    )
+    return (near - far) * (fellows.any() & strangers.any())
+
+
+def _no_autocast(like: Tensor) -> torch.autocast:
+    return torch.autocast("cpu" if like.is_meta else like.device.type, enabled=False)
+
+
 def _moments(x: Tensor) -> tuple[Tensor, Tensor]:
     return torch.var_mean(x, dim=0, correction=0) if x.numel() else (x.sum(0), x.sum(0))
 
@@ -272,7 +292,7 @@ def doubling_conv(
     return _activate(F.conv_transpose2d(x, weight, bias, 2, 1, extra), activation)
 
 
-def warp(images: Tensor, maps: Tensor) -> Tensor:
+def warp(images: Tensor, maps: Tensor, repeat_edge: bool = False) -> Tensor:
     """Resample float images through maps like those of `gather_images`."""
     if not images.numel():
         return images
@@ -284,9 +304,10 @@ def warp(images: Tensor, maps: Tensor) -> Tensor:
     theta[:, 1] *= 2 / height
     theta[:, :, 0] *= width / 2
     theta[:, :, 1] *= height / 2
-    with torch.autocast("cpu" if images.is_meta else images.device.type, enabled=False):
+    with _no_autocast(images):
         grid = F.affine_grid(theta, list(images.shape), align_corners=False)
-    return F.grid_sample(wide, grid, align_corners=False).to(images.dtype)
+    outside = "border" if repeat_edge else "zeros"
+    return F.grid_sample(wide, grid, padding_mode=outside, align_corners=False).to(images.dtype)
 
 
 def gather_images(
@@ -295,13 +316,47 @@ def gather_images(
     maps: Tensor | None = None,
     colors: Tensor | None = None,
     dtype: torch.dtype = torch.float32,
+    repeat_edge: bool = False,
 ) -> Tensor:
     batch = images.index_select(0, index).to(torch.promote_types(dtype, torch.float32)).div_(255)
     if maps is not None:
-        batch = warp(batch, maps)
+        batch = warp(batch, maps, repeat_edge)
     if colors is not None:
         batch = batch * colors[:, :, None, None]
     return batch.to(dtype)
+
+
+def blend_warped(
+    base: Tensor, first: Tensor, second: Tensor, steering: Tensor, reach: float
+) -> Tensor:
+    channels, height, width = base.shape[1:]
+    right, low, gates, rest = steering.split([1, 1, 2, channels], dim=1)
+    across, down = (torch.arange(side, device=base.device) for side in (width, height))
+    # grid_sample measures each axis from -1 to 1, not in pixels.
+    points = [
+        (2 * (across + reach * right[:, 0]) + 1) / width - 1,
+        (2 * (down[:, None] + reach * low[:, 0]) + 1) / height - 1,
+    ]
+    both, grid = torch.cat([first, second], dim=1), torch.stack(points, dim=3)
+    one, other = F.grid_sample(both, grid, padding_mode="border", align_corners=False).chunk(2, 1)
+    return base + rest + gates[:, :1] * (one - base) + gates[:, 1:] * (other - base)
+
+
+def similarity(first: Tensor, second: Tensor) -> Tensor:
+    """Return the SSIM of each window of `likeness_loss`."""
+    down, across = (min(7, side) for side in first.shape[2:])
+    means = torch.cat([first, second, first * second, first.square() + second.square()], dim=1)
+    means = F.avg_pool2d(F.avg_pool2d(means, (down, 1), 1), (1, across), 1)
+    m, n, products, squares = means.chunk(4, dim=1)
+    both, apart = m * n, m.square() + n.square()
+    level = (2 * both + 1e-4) / (apart + 1e-4)
+    return level * (2 * (products - both) + 9e-4) / (squares - apart + 9e-4)
+
+
+def likeness_loss(made: Tensor, wanted: Tensor) -> Tensor:
+    if not made.numel():
+        return (made - wanted).sum()
+    return (1 - similarity(made, wanted)).mean() + (made - wanted).abs().mean()
 
 
 def adam_(

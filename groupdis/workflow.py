@@ -29,7 +29,9 @@ from groupdis.training.trainer import claimed
 # The options of `train`, by where they go.
 _READING = "image_size channels fit bits background path_column group_column kinds circular"
 _ARGUMENTS = "instance_dims group_dims latent beta encoder decoder"
-_RECIPE = " ".join(["batch_size augment width", *(field.name for field in fields(Settings))])
+_RECIPE = " ".join(
+    ["batch_size members augment width", *(field.name for field in fields(Settings))]
+)
 _OWN = "model arguments flow train_encoder hold_out init"
 _SWITCH = {"auto": None, "on": True, "off": False, None: None, True: True, False: False}
 
@@ -58,7 +60,7 @@ def train(
       `decoder`, and `init` (a run or a model to start from)
     - the data: `hold_out`, `image_size`, and the keywords of `load_images` from `channels` to
       `circular`
-    - `batch_size`, and any field of `Settings`
+    - `batch_size`, `members` of each group in a batch, and any field of `Settings`
     """
     for name in options.keys() - f"{_READING} {_ARGUMENTS} {_RECIPE} {_OWN}".split():
         raise TypeError(f"train() got an unexpected keyword argument {name!r}")

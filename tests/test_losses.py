@@ -4,11 +4,11 @@ import math
 
 import pytest
 import torch
+from groupdis.losses.critic import Critique
 from torch.distributions import Normal, kl_divergence
 
 from groupdis import data, losses, ops
 from groupdis.evaluation.metrics import within_group_share
-from groupdis.losses.critic import Critique
 from groupdis.models.dcodr import DCoDR
 from groupdis.nn import Network
 

@@ -140,7 +140,14 @@ def kernel_calls(device):
             1e-8,
             0.0,
         ),
-        "gather_images_": (torch.zeros(5, 1, 3, 3, device=device), images, groups, None, None),
+        "gather_images_": (
+            torch.zeros(5, 1, 3, 3, device=device),
+            images,
+            groups,
+            None,
+            None,
+            False,
+        ),
     }
 
 

@@ -203,6 +203,14 @@ struct Lanes {
     return {{pixel(square, 0), pixel(square, 1), pixel(square, 2), pixel(square, 3)}};
   }
 
+  GD_FN Four<Value> gather_square(const A* plane, Value corner, int32_t width) const {
+    const auto offset = __builtin_convertvector(corner, Vector<int32_t, kWidth>);
+    const auto gather = [&](const A* base) GD_LAMBDA {
+      return by_lane<Value>([&](int i) { return base[offset[i]]; });
+    };
+    return {{gather(plane), gather(plane + 1), gather(plane + width), gather(plane + width + 1)}};
+  }
+
   // Adds the lanes pairwise.
   template <class V>
   static GD_FN A total(V value) {

@@ -44,7 +44,8 @@ struct PairedLanes {
     return {low.from_float(x.low), high.from_float(x.high)};
   }
 
-  GD_FN Four<Value> gather_square(const uint8_t* plane, Value corner, int32_t width) const {
+  template <class T>
+  GD_FN Four<Value> gather_square(const T* plane, Value corner, int32_t width) const {
     const auto a = low.gather_square(plane, corner.low, width);
     const auto b = high.gather_square(plane, corner.high, width);
     const auto both = [&](int i) GD_LAMBDA { return Value{a.value[i], b.value[i]}; };

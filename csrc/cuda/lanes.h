@@ -62,8 +62,9 @@ struct Lane {
   GD_FN uint32_t column_words() const { return uint32_t(column); }
   GD_FN A from_float(float value) const { return value; }
 
-  GD_FN Four<A> gather_square(const uint8_t* plane, A corner, int32_t width) const {
-    const uint8_t* p = plane + int32_t(corner);
+  template <class T>
+  GD_FN Four<A> gather_square(const T* plane, A corner, int32_t width) const {
+    const T* p = plane + int32_t(corner);
     return {{A(p[0]), A(p[1]), A(p[width]), A(p[width + 1])}};
   }
 };

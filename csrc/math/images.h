@@ -57,12 +57,19 @@ GD_FN Taps<V> taps(V position, int32_t length) {
   return {first, at_least(1 - magnitude(offset), V{}), at_least(1 - magnitude(offset - 1), V{})};
 }
 
+// The nearest position on an axis of this length. Reading there repeats the edge beyond it.
+template <class V>
+GD_FN V within(V position, int32_t length) {
+  return at_most(at_least(position, V{}), splat<V>(length - 1));
+}
+
 template <class T>
 struct WarpImages {
   Batch<T> batch;
   // (batch, 2, 3): from an output pixel to where it is read, both as (x, y) from the image's
   // centre.
   const float* maps;
+  bool repeats_edge;
 
   template <class Row>
   GD_FN void operator()(const Row& row) const {
@@ -75,8 +82,11 @@ struct WarpImages {
       const auto pixel = at.columns();
       const auto line = truncated((pixel + A(0.5)) * per_width);
       const auto x = pixel - line * width - centre_x, y = line - centre_y;
-      const auto across = taps(xx * x + (xy * y + shift_x), batch.width);
-      const auto down = taps(yx * x + (yy * y + shift_y), batch.height);
+      const auto read = [&](auto position, int32_t length) GD_LAMBDA {
+        return taps(repeats_edge ? within(position, length) : position, length);
+      };
+      const auto across = read(xx * x + (xy * y + shift_x), batch.width);
+      const auto down = read(yx * x + (yy * y + shift_y), batch.height);
       const auto corner = down.first * width + across.first;
       batch.write(at, row.index, [&](const uint8_t* plane) GD_LAMBDA {
         const auto p = at.gather_square(plane, corner, batch.width);

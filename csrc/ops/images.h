@@ -8,7 +8,7 @@ namespace groupdis {
 GD_ID_ERROR(GatherImagesIdError, "groupdis.gather_images: index out of range");
 
 inline void gather_images_(const Tensor& out, const Tensor& images, const Tensor& index,
-                           const MaybeTensor& maps, const MaybeTensor& colors) {
+                           const MaybeTensor& maps, const MaybeTensor& colors, bool repeats_edge) {
   STD_TORCH_CHECK(out.dim() == 4 && images.dim() == 4 && out.is_contiguous(),
                   "groupdis: wrong shape or layout");
   const int64_t count = out.size(0), channels = images.size(1), out_channels = out.size(1);
@@ -31,7 +31,7 @@ inline void gather_images_(const Tensor& out, const Tensor& images, const Tensor
                          int32_t(height),
                          int32_t(width)};
     if (maps) {
-      const WarpImages<T> kernel{batch, call.flat<float>(maps, count * 6)};
+      const WarpImages<T> kernel{batch, call.flat<float>(maps, count * 6), repeats_edge};
       call.map<Acc<T>>(count, pixels, 16 * channels, kernel);
     } else {
       call.map<Acc<T>>(count, pixels, 2 * out_channels, GatherImages<T>{batch});
@@ -39,6 +39,7 @@ inline void gather_images_(const Tensor& out, const Tensor& images, const Tensor
   });
 }
 GD_OP(gather_images_,
-      "(Tensor(a!) out, Tensor images, Tensor index, Tensor? maps, Tensor? colors) -> ()");
+      "(Tensor(a!) out, Tensor images, Tensor index, Tensor? maps, Tensor? colors,"
+      " bool repeats_edge) -> ()");
 
 }  // namespace groupdis

@@ -144,7 +144,8 @@ class Feed:
         if stored.is_floating_point():
             torch.index_select(stored, 0, index, out=images)
         else:
-            ops.gather_images(stored, index, maps, colors, images.dtype, out=images)
+            edge = self.source.repeats_edge
+            ops.gather_images(stored, index, maps, colors, images.dtype, images, edge)
         if features is not None and (known := self.source.features) is not None:
             features.copy_(self._upload(known.index_select(0, self._host_plan.rows[row])))
         labels.copy_(planned_labels)

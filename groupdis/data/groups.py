@@ -78,8 +78,10 @@ class GroupedImages(GroupSource):
     Every group is equally likely, and appears at most once in a batch. One with fewer than
     `members` images repeats them. Groups of one image would teach the group code to describe single
     images, so they fill at most an eighth of a batch. With `vary`, all members of a group are
-    mirrored, warped and dimmed alike at random, which makes many groups out of few.
+    mirrored and warped alike at random, which makes many groups out of few.
     """
+
+    repeats_edge = True  # a black border would show the warp, and so the group
 
     @boundary
     def __init__(
@@ -118,15 +120,12 @@ class GroupedImages(GroupSource):
         return self._varied(plan, generator) if self.vary else plan
 
     def _varied(self, plan: Plan, generator: torch.Generator) -> Plan:
-        (channels, height, width), shape = self.image_shape, (len(plan.rows), self.groups_per_batch)
-        gains = 1 - 0.3 * torch.rand(*shape, 1, generator=generator)
-        reach = 0.04 * torch.tensor([[1, 1, width / 2], [1, 1, height / 2]])
+        (height, width), shape = self.image_shape[1:], (len(plan.rows), self.groups_per_batch)
+        reach = 0.03 * torch.tensor([[1, 1, width / 2], [1, 1, height / 2]])
         maps = torch.eye(2, 3) + reach * torch.randn(*shape, 2, 3, generator=generator)
         maps[..., 0] *= 2 * torch.randint(2, (*shape, 1), generator=generator) - 1
-        return plan._replace(
-            maps=maps.repeat_interleave(self.members, 1) if min(height, width) > 1 else None,
-            colors=gains.repeat_interleave(self.members, 1).repeat(1, 1, channels),
-        )
+        maps = maps.repeat_interleave(self.members, 1)
+        return plan._replace(maps=maps) if min(height, width) > 1 else plan
 
 
 class ColoredImages(GroupSource):

@@ -60,6 +60,7 @@ class Source(ABC):
     batch_size: int  # labels in a batch, over all ranks
     images_per_label = 1
     changes_images = True  # its batches may hold other images than the stored ones
+    repeats_edge = False  # where a warp reads outside an image, in place of zeros
     features: Tensor | None = None  # of each stored image, which the trainer may put into a copy
     # If set, it is given each built batch with its labels on the CPU, and may change the images.
     finish: Callable[[Tensor, Tensor], None] | None = None

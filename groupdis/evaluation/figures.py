@@ -103,7 +103,7 @@ def of_model(model: Model, images: ImageSet, pca: PixelPCA | None) -> list[Pictu
         Picture("reconstructions", "Reconstructions and samples", caption, pictures.grid(rows)),
     ]
     if isinstance(model, GroupModel):
-        caption = "The instance code of the top row with the group code of the left column."
+        caption = "Each image of the top row, redrawn as the group of the left column."
         shown.append(Picture("swap_grid", "Swaps", caption, pictures.swap_grid(model, top, left)))
         first, second = pictures.prior_grids(model, top, left)
         caption = "Each row should keep the group of its left image."

@@ -6,8 +6,7 @@ An image's *fellows* are the other images of its group in the batch.
 from groupdis.losses.adversary import AdversarialPrior
 from groupdis.losses.clustering import ClusterAgreement
 from groupdis.losses.contrast import GroupContrast, ViewContrast
-from groupdis.losses.critic import PairCritic, Pressure
-from groupdis.losses.fellows import Kinship, Spread
+from groupdis.losses.fellows import Discrepancy, Spread
 from groupdis.losses.kl import FellowsKL, GaussianKL, MixtureKL, PooledKL
 from groupdis.losses.ranks import whole_batch, whole_groups
 from groupdis.nn.wrappers import ReconstructionLoss
@@ -15,14 +14,12 @@ from groupdis.nn.wrappers import ReconstructionLoss
 __all__ = [
     "AdversarialPrior",
     "ClusterAgreement",
+    "Discrepancy",
     "FellowsKL",
     "GaussianKL",
     "GroupContrast",
-    "Kinship",
     "MixtureKL",
-    "PairCritic",
     "PooledKL",
-    "Pressure",
     "ReconstructionLoss",
     "Spread",
     "ViewContrast",

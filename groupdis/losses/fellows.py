@@ -1,7 +1,4 @@
-"""Terms between an image's code x_i and the mean m_i of its fellows' codes.
-
-Each returns that mean too, since other terms need it.
-"""
+"""Terms that compare an image's code with those of its fellows."""
 
 from torch import Tensor, nn
 
@@ -10,15 +7,16 @@ from groupdis.ops.pairs import Fellows
 
 
 class Spread(nn.Module):
-    """Draws fellows' group codes together:
+    """Draws fellows' group codes together. With m_i the mean of the codes of i's fellows, it is
 
         mean over i of  near * log(1 + (1 - 1 / size) |x_i - m_i|^2 / near)
 
     It is the variance within groups, but beyond `near` it flattens, so that an image which shows
     little of its group cannot make all codes shrink. The term is this project's own.
+    It returns m too, since other terms need it.
     """
 
-    def __init__(self, near: float = 0.2) -> None:
+    def __init__(self, near: float = 1.0) -> None:
         super().__init__()
         self.near = near
 
@@ -29,17 +27,18 @@ class Spread(nn.Module):
         return found.spread, found
 
 
-class Kinship(nn.Module):
-    """Keeps fellows' instance codes from agreeing:
+class Discrepancy(nn.Module):
+    """Gives the instance codes of all groups one distribution:
 
-        mean over i of  x_i . m_i
+        mean over fellows i, j of k(x_i, x_j)  -  mean over strangers i, j of k(x_i, x_j)
 
-    For codes that `ops.standardize` has made, this is the sum over dimensions of Fisher's
-    intraclass correlation, which is near 0 if they are independent of the group.
+    This is the maximum mean discrepancy (Gretton et al. 2012), with the kernel k of
+    `ops.group_discrepancy`. Its widths follow the codes' scale, so shrinking them hides no leak.
     """
 
-    def forward(
-        self, codes: Tensor, groups: Tensor, num_groups: int | None = None
-    ) -> tuple[Tensor, Fellows]:
-        found = ops.compare_fellows(codes, groups, num_groups=num_groups)
-        return found.product, found
+    def __init__(self, sharpness: float = 3.0) -> None:
+        super().__init__()
+        self.sharpness = sharpness
+
+    def forward(self, codes: Tensor, groups: Tensor) -> Tensor:
+        return ops.group_discrepancy(codes, groups, self.sharpness)

@@ -4,5 +4,6 @@ from groupdis.maps.chain import CodeMap, CodeMaps, Fitting
 from groupdis.maps.flow import Flow
 from groupdis.maps.mask import Mask
 from groupdis.maps.narrowing import Narrowing
+from groupdis.maps.snap import Snap
 
-__all__ = ["CodeMap", "CodeMaps", "Fitting", "Flow", "Mask", "Narrowing"]
+__all__ = ["CodeMap", "CodeMaps", "Fitting", "Flow", "Mask", "Narrowing", "Snap"]

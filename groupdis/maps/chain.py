@@ -1,10 +1,12 @@
 """The interface of a code map, and a chain of them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+
+from groupdis.nn.fitted import Fitted
 
 
 class Fitting(NamedTuple):
@@ -13,20 +15,19 @@ class Fitting(NamedTuple):
     # Gives the codes of about that many images, and of a fellow of each, after the earlier maps.
     draw: Callable[[int], tuple[Tensor, Tensor]]
     steps: int  # that the training made
-    clarity: Tensor | None = None  # each dimension's signal over its noise, if it has noise
+    images: int  # that it had
+    # By dimension, the variance of the posteriors' means and their own variance, if they have any.
+    signal_and_noise: tuple[Tensor, Tensor] | None = None
     dtype: torch.dtype = torch.float32
     progress: bool = False
 
 
-class CodeMap(nn.Module):
+class CodeMap(Fitted):
     """From the encoder's [instance, group] toward the codes that users see, and back."""
 
-    fitted: Tensor
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.register_buffer("fitted", torch.tensor(False))
-        self.in_use = False  # the same, for reading without waiting for the device
+    def suits(self, job: Fitting) -> tuple[bool, str]:
+        """Say whether the codes would gain from the map, and why."""
+        return True, ""
 
     def fit(self, job: Fitting) -> str:
         """Fit the map, and say in a few words what it does."""
@@ -35,14 +36,6 @@ class CodeMap(nn.Module):
     def inverse(self, codes: Tensor) -> Tensor:
         """Return what the decoder is given for `codes`."""
         return codes
-
-    def use(self, wanted: bool) -> None:
-        self.in_use = wanted
-        self.fitted.fill_(wanted)
-
-    def _load_from_state_dict(self, *arguments: Any) -> None:
-        super()._load_from_state_dict(*arguments)
-        self.in_use = bool(self.fitted)
 
 
 class CodeMaps(nn.ModuleDict):
@@ -59,18 +52,20 @@ class CodeMaps(nn.ModuleDict):
             codes = step.inverse(codes) if step.in_use else codes
         return codes
 
-    def fit(self, job: Fitting, wanted: list[str]) -> dict[str, str]:
-        """Fit the `wanted` maps anew, each after those before it. Return what each says."""
-        self.discard()
-        said = {}
-        for name, step in self.items():
-            assert isinstance(step, CodeMap)
-            if name in wanted:
-                said[name] = step.fit(job)
-                step.use(True)
-        return said
+    def fit(self, job: Fitting, wanted: Mapping[str, bool | None]) -> dict[str, tuple[str, str]]:
+        """Fit maps anew, each after those before it. One whose wish is None is fitted if it suits.
 
-    def discard(self) -> None:
-        for step in self.values():
-            assert isinstance(step, CodeMap)
+        Return for each whether it is "on" or "off", and why.
+        """
+        steps: dict[str, Any] = dict(self.items())
+        for step in steps.values():
             step.use(False)
+        choices = {}
+        for name, step in steps.items():
+            wish = wanted.get(name, False)
+            on, why = step.suits(job) if wish is None else (wish, "")
+            if on:
+                why = "; ".join(filter(None, [step.fit(job), why]))
+                step.use(True)
+            choices[name] = "on" if on else "off", why or "as asked"
+        return choices

@@ -1,4 +1,4 @@
-"""Takes out of the instance code what an adversary leaves of the group, and loses nothing.
+"""Takes out of the instance code what training leaves of the group, and loses nothing.
 
 It learns an invertible map of the instance code, steered by the group code, whose result is
 N(0, I) in every group. A code that has one distribution in all groups says nothing of them.
@@ -14,6 +14,9 @@ from groupdis.nn.optimizer import descend
 
 _COUPLINGS, _BATCH = 12, 512
 _IMAGES, _MOST_STEPS = 250_000, 15_000
+_FEWEST_IMAGES = 5_000  # on fewer, a flow learns them by heart
+# A leak is stubborn if the instance code explains this share of a fellow's group code.
+_STUBBORN, _JUDGED, _NEIGHBOURS = 0.2, 4096, 16
 
 
 class Flow(CodeMap):
@@ -47,6 +50,24 @@ class Flow(CodeMap):
             instance = (instance - shift) * (-log_scale).exp()
         return torch.cat([instance * std + mean, group], dim=1)
 
+    def suits(self, job: Fitting) -> tuple[bool, str]:
+        """Where the group decides what instances there can be, as a digit decides its strokes, no
+        term keeps it out of the instance code. The flow also needs one image to tell its group code
+        well, or it would stir that code's errors into the instance code. The share that is measured
+        here, by nearest neighbours, is large only if both hold.
+        """
+        if job.images < _FEWEST_IMAGES:
+            return False, f"under {_FEWEST_IMAGES:,} images"
+        own, fellows = job.draw(_JUDGED)
+        instance, group = own[:, : self.dims[0]], fellows[:, self.dims[0] :]
+        # Fellows in a batch have their codes in common, so the two parts are of different batches.
+        asked = len(own) // 4
+        distances = torch.cdist(instance[:asked], instance[asked:])
+        guessed = group[asked:][distances.topk(_NEIGHBOURS, largest=False).indices].mean(1)
+        share = float(1 - (guessed - group[:asked]).square().mean() / group.var(0).mean())
+        why = f"the instance code explains {max(0, share):.0%} of a fellow's group code"
+        return share > _STUBBORN, why
+
     @torch.no_grad()
     def fit(self, job: Fitting) -> str:
         """It learns from each image's instance code beside a fellow's group code."""
@@ -57,7 +78,8 @@ class Flow(CodeMap):
         self.mean.copy_(mean)
         self.std.copy_(std.where(std > 0, 1))
         used = self.used.copy_(std > 0)[: self.dims[0]]
-        precision = (std.square() if job.clarity is None else job.clarity)[: self.dims[0]]
+        signal, noise = job.signal_and_noise or (std.square(), 1)
+        precision = (signal / noise)[: self.dims[0]]
         ranks = torch.rand(_COUPLINGS // 2, self.dims[0]).to(used).add(1 - used).argsort().argsort()
         first = (ranks < used.sum() / 2) * used
         self.moved.copy_(torch.stack([first, used - first], dim=1).flatten(0, 1))

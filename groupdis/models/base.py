@@ -21,6 +21,7 @@ from groupdis.data.source import Batch, require_unit_range
 from groupdis.maps import CodeMaps
 from groupdis.models.objective import Losses, Objective
 from groupdis.nn import Decoder, Encoder, Network, own
+from groupdis.nn.fitted import Fitted
 from groupdis.nn.scaler import Scaler
 
 NETWORK = Network(channels=(16, 32, 64), hidden=(256,), activation="silu")
@@ -236,7 +237,7 @@ class Model(Objective):
                 f"the model takes images of shape {self.image_shape} "
                 f"but the data has {source.image_shape}"
             )
-        self.maps.discard()  # they belong to the weights that they were fitted for
+        self.discard_fits()
         if (given := source.image_set) is not None:
             self.columns = given.columns
             if given.preparation is not None:
@@ -249,6 +250,12 @@ class Model(Objective):
         self, source: Source, steps: int, progress: bool = False, dtype: torch.dtype = torch.float32
     ) -> None:
         """Do whatever follows the last of `steps` steps, in the precision `dtype`."""
+
+    def discard_fits(self) -> None:
+        """Stop using what `finish` has fitted, which belongs to the weights as they were."""
+        for part in self.modules():
+            if isinstance(part, Fitted):
+                part.use(False)
 
     def start_quietly(self, logvar: float) -> None:
         """Begin with dark images and little noise, or the decoder learns to ignore the code."""

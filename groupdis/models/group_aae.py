@@ -15,19 +15,21 @@ from torch import Tensor
 from groupdis import losses, maps, ops
 from groupdis._boundary import boundary, plain_arguments
 from groupdis.data import Feed, GroupBatch, Source
-from groupdis.data.groups import GroupSource
+from groupdis.data.groups import ColoredImages, GroupSource
 from groupdis.data.imageset import fellows
 from groupdis.losses.adversary import DISCRIMINATOR
-from groupdis.losses.critic import STUBBORN, TIGHT
 from groupdis.models.adversarial import AdversarialModel
 from groupdis.models.base import Phase, as_network, phase
 from groupdis.models.objective import Losses, Rising
+from groupdis.models.swapping import fit_swapper
 from groupdis.models.thesis_aae import PlainAAE, ThesisAAE
 from groupdis.nn import Network
 from groupdis.nn.priors import GaussianPrior, GivenPrior, as_prior
+from groupdis.nn.swapper import Swapper
 
 FLOW = Network(hidden=(128, 128), activation="silu")
-_FLOW_IMAGES = 5_000  # on fewer, a flow learns them by heart
+SWAPPER = Network(channels=(24, 48, 64), hidden=(256, 256), activation="silu")
+_MOST_SWAPPER_STEPS = 4000
 _MOST_COUNTED = 4096  # of an image's values: a sum over more would outweigh the other terms
 
 
@@ -35,9 +37,11 @@ class GroupAAE(AdversarialModel):
     """Encodes an image as [instance, group], and decodes it with its fellows' group code.
 
     `prior` is one of `groupdis.nn`'s or a torch distribution, over the whole latent. After
-    training, `mask` switches off faint dimensions, `narrow` drops directions of the group code in
-    which fellows disagree, and `fit_flow` says whether a flow with couplings of the shape `flow`
-    takes the rest of the group out of the instance code; None leaves that to the leak.
+    training, `mask` switches off faint dimensions, and `narrow` drops directions of the group code
+    in which fellows disagree. `fit_flow` says whether a flow with couplings of the shape `flow`
+    takes the rest of the group out of the instance code, `snap` whether that code is drawn toward
+    those of training, and `fit_swapper` whether `swap` learns to look at the donor. For those
+    three, None leaves it to the data.
     """
 
     def __new__(cls, *given: Any, separate: bool = True, pool: bool = True, **named: Any) -> Any:
@@ -64,6 +68,8 @@ class GroupAAE(AdversarialModel):
         narrow: bool = True,
         fit_flow: bool | None = None,
         flow: Network | dict | None = FLOW,
+        snap: bool | None = None,
+        fit_swapper: bool | None = None,
         separate: bool = True,
         pool: bool = True,
         **parts: Any,
@@ -74,7 +80,10 @@ class GroupAAE(AdversarialModel):
         flow = flow if gaussian and not prior.moments.any() else None
         if fit_flow and flow is None:
             raise ValueError("a flow needs its network, and the prior N(0, I)")
+        if snap and not stochastic:
+            raise ValueError("snap needs stochastic=True, since the posteriors give its width")
         fitted = {"mask": mask, "narrow": narrow, "fit_flow": fit_flow, "flow": flow}
+        fitted |= {"snap": snap, "fit_swapper": fit_swapper}
         shared = discriminator, stochastic, regularize, prior
         super().__init__(image_shape, dims, fitted, *shared, **parts)
         self.start_quietly(-1.5)
@@ -82,8 +91,7 @@ class GroupAAE(AdversarialModel):
         self.kl = losses.FellowsKL(group_dims)
         self.adversary = losses.AdversarialPrior(dims, as_network(discriminator))
         self.contrast, self.spread = losses.GroupContrast(), losses.Spread()
-        self.kinship = losses.Kinship()
-        self.critic, self.pressure = losses.PairCritic(instance_dims, sum(dims)), losses.Pressure()
+        self.discrepancy = losses.Discrepancy()
         counted = 1 if self.takes_vectors else min(1, _MOST_COUNTED / prod(self.image_shape))
         self.declare_losses(
             reconstruction=1.5 * counted,
@@ -92,17 +100,20 @@ class GroupAAE(AdversarialModel):
             generator=0.3 if gaussian else 10,
             instance_kl=1,
             # At full weight from the start, the rising terms would empty a code before it is used.
-            group_kl=Rising(0.25),
-            contrast=20,
-            spread=Rising(20),
-            kinship=Rising(5),
-            leak=Rising(2),
-            pressure=Rising(10, start=0.2),  # by then it shows whether the leak is a stubborn one
-            pair_critic=1,
+            group_kl=Rising(0.1),
+            contrast=40,
+            spread=Rising(60),
+            discrepancy=Rising(1000),
         )
         self.maps.update({"mask": maps.Mask(*dims), "narrowing": maps.Narrowing(*dims)})
         if flow is not None:
             self.maps["flow"] = maps.Flow(*dims, as_network(flow))
+        self.maps["snap"] = maps.Snap(instance_dims)
+        network = SWAPPER.fitted_to(self.image_shape)
+        if fit_swapper and not network.channels:
+            raise ValueError(f"a swapper needs pictures of 2 x 6 pixels, got {self.image_shape}")
+        if network.channels and fit_swapper is not False:
+            self.swapper = Swapper(self.image_shape, instance_dims, network)
 
     def phases(self) -> list[Phase]:
         return [self._losses]
@@ -128,11 +139,7 @@ class GroupAAE(AdversarialModel):
             if self.stochastic:
                 self._mask.observe(*used)
         instance, group = mu.split_with_sizes(self.dims, dim=1)
-        # Standardised, so that the encoder cannot hide a leak by making it small.
-        instance = ops.standardize(instance, 0.03)
-        kinship, of_instance = self.kinship(instance, groups, count)
         spread, of_group = self.spread(group, groups, count)
-        critique = self.critic(instance, torch.cat([of_instance.mean, of_group.mean], 1), groups)
         return {
             "discriminator": discriminator,
             "generator": generator,
@@ -140,10 +147,7 @@ class GroupAAE(AdversarialModel):
             "group_kl": drawn.group_kl,
             "contrast": self.contrast(group, groups, of_group.mean),
             "spread": spread,
-            "kinship": kinship,
-            "leak": critique.leak,
-            "pressure": self.pressure(critique, of_group.within),
-            "pair_critic": critique.critic,
+            "discrepancy": self.discrepancy(instance, groups),
             # Last, so that the decoder's backward pass finds its activations in the cache.
             "reconstruction": self.reconstruction(self.decoder(drawn.z), batch.images),
         }
@@ -156,53 +160,39 @@ class GroupAAE(AdversarialModel):
                 "separating the codes needs at least 2 groups of 2 members in a batch, "
                 f"got {source.groups_per_batch} of {source.members}; use a larger batch size"
             )
-        wanted, why = self._flow_wanted(source)
-        self.pressure.yields = wanted is not False
-        self.choices["flow"] = {None: "auto", True: "on", False: "off"}[wanted], why
 
     @boundary
     @torch.no_grad()
     def finish(
         self, source: Source, steps: int, progress: bool = False, dtype: torch.dtype = torch.float32
     ) -> None:
-        """Fit the maps of the codes."""
-        flow, why = self._flow_wanted(source)
-        if flow is None:
-            flow = bool(self.pressure.nats() > STUBBORN)
-            why = (
-                f"the critic finds {self.pressure.information:.2f} nats, and "
-                f"{self.pressure.within:.0%} of the group code's variance is within groups"
-            )
-        wanted = {
-            "mask": self.arguments["mask"],
-            "narrowing": self.arguments["narrow"],
-            "flow": flow,
-        }
-        clarity = self._mask.signal / self._mask.noise if self.stochastic else None
-        job = maps.Fitting(partial(self._fellows_codes, source), steps, clarity, dtype, progress)
-        said = self.maps.fit(job, [name for name in wanted if wanted[name]]) | {"flow": why}
-        for name, on in wanted.items():
-            self.choices[name] = "on" if on else "off", said.get(name, "as asked")
+        """Fit the maps of the codes, and then the swapper."""
+        assert isinstance(source, GroupSource)
+        asked = self.arguments
+        wanted = {"mask": asked["mask"], "narrowing": asked["narrow"]}
+        wanted |= {"flow": asked["fit_flow"], "snap": asked["snap"]}
+        variances = (self._mask.signal, self._mask.noise) if self.stochastic else None
+        draw = partial(self._fellows_codes, source)
+        job = maps.Fitting(draw, steps, len(source), variances, dtype, progress)
+        self.choices["flow"] = "off", "it needs its network, and the prior N(0, I)"
+        self.choices |= self.maps.fit(job, wanted)
+        swap, why = self._swapper_wanted(source)
+        if swap:
+            fit_swapper(self, source, min(steps, _MOST_SWAPPER_STEPS), progress, dtype)
+        self.choices["swapper"] = "on" if swap else "off", why
 
     @property
     def _mask(self) -> maps.Mask:
         return self.maps["mask"]  # type: ignore[return-value]
 
-    def _flow_wanted(self, source: Source) -> tuple[bool | None, str]:
-        """Where the group decides what instances there can be, as a digit decides its strokes,
-        pressure only distorts the code, and a flow does better. It needs one image to tell its
-        group code well, or it would stir that code's errors into the instance code.
-        """
-        if self.arguments["fit_flow"] is not None:
-            return self.arguments["fit_flow"], "as asked"
-        if "flow" not in self.maps:
-            return False, "it needs its network, and the prior N(0, I)"
-        if len(source) < _FLOW_IMAGES:
-            return False, f"under {_FLOW_IMAGES:,} images"
-        return None, (
-            f"fitted if the critic ends with over {STUBBORN} nats, and under {TIGHT:.0%} of the "
-            "group code's variance is within groups"
-        )
+    def _swapper_wanted(self, source: Source) -> tuple[bool, str]:
+        if self.arguments["fit_swapper"] is not None:
+            return self.arguments["fit_swapper"], "as asked"
+        if self.swapper is None:
+            return False, "it needs pictures of 2 x 6 pixels"
+        if isinstance(source, ColoredImages):
+            return False, "fellows share only a colour"
+        return True, "swaps take detail from the donor"
 
     def _fellows_codes(self, source: Source, most: int) -> tuple[Tensor, Tensor]:
         feed = Feed(source, self.device)

@@ -39,6 +39,12 @@ class Network:
         sizes = ([max(1, round(n * width)) for n in part] for part in (self.channels, self.hidden))
         return replace(self, channels=next(sizes), hidden=next(sizes))
 
+    def fitted_to(self, image: Shape) -> "Network":
+        """Return the network with as many convolutions as leave the longer side 3 to 5 pixels."""
+        sides = image[1:] or (1,)
+        count = max(0, min(*sides, max(sides) // 3).bit_length() - 1)
+        return replace(self, channels=[*self.channels, *self.channels[-1:] * count][:count])
+
     def shapes(self, image: Shape) -> list[Shape]:
         """Return the image's shape and that after each convolution."""
         if len(image) == 1:
@@ -54,7 +60,7 @@ class Network:
         return [(c, height >> i, width >> i) for i, c in enumerate([image[0], *self.channels])]
 
 
-def _he_init(layers: Sequence[nn.Module]) -> None:
+def he_init(layers: Sequence[nn.Module]) -> None:
     for layer in layers:
         assert isinstance(layer, Dense | HalvingConv | DoublingConv)
         # An output of a transposed convolution sees 2 x 2 of the 4 x 4 taps.
@@ -73,7 +79,7 @@ class MLP(nn.ModuleList):
         layers = [Dense(a, b, network.activation, network.dropout) for a, b in pairwise(widths)]
         super().__init__([*layers, Dense(widths[-1], outputs, last)])
         if network.he_init:
-            _he_init(layers if last == "none" else list(self))
+            he_init(layers if last == "none" else list(self))
 
     def forward(
         self,
@@ -107,7 +113,7 @@ class Encoder(nn.Module):
         shapes = network.shapes(image)
         convs = [HalvingConv(a[0], b[0], network.activation) for a, b in pairwise(shapes)]
         if network.he_init:
-            _he_init(convs)
+            he_init(convs)
         self.convs = nn.ModuleList(convs)
         self.mlp = MLP(prod(shapes[-1]), outputs, network)
 
@@ -153,7 +159,7 @@ class Decoder(nn.Module):
             for a, b in pairwise(shapes)
         ]
         if network.he_init:
-            _he_init(convs[:-1])
+            he_init(convs[:-1])
         self.convs = nn.ModuleList(convs)
 
     @torch.no_grad()

@@ -22,7 +22,8 @@ from groupdis.ops.losses import (
     generator_loss,
     reconstruction_loss,
 )
-from groupdis.ops.pairs import compare_fellows, pair_loss
+from groupdis.ops.pairs import compare_fellows, group_discrepancy, pair_loss
+from groupdis.ops.pictures import blend_warped, likeness_loss
 from groupdis.ops.pooling import group_mean, pool_gaussians
 from groupdis.ops.sampling import reparameterize, sample_fellows, sample_pool
 from groupdis.ops.statistics import standardize, track_signal_
@@ -35,6 +36,7 @@ __all__ = [
     "adversarial_losses",
     "backend",
     "bias_activation",
+    "blend_warped",
     "compare_fellows",
     "contested_mlp",
     "discriminator_loss",
@@ -43,11 +45,13 @@ __all__ = [
     "fast_at_bfloat16",
     "gather_images",
     "generator_loss",
+    "group_discrepancy",
     "group_mean",
     "halving_conv",
     "halving_convs",
     "has_kernels",
     "laid_out",
+    "likeness_loss",
     "linear",
     "mlp",
     "pair_loss",

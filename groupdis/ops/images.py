@@ -23,13 +23,15 @@ def gather_images(
     colors: Tensor | None = None,
     dtype: torch.dtype = torch.float32,
     out: Tensor | None = None,
+    repeat_edge: bool = False,
 ) -> Tensor:
     """Return images[index] / 255 in `dtype`, each warped by its map and multiplied by its colour.
 
     `images` is uint8 (M, C, H, W) and `index` is (N,). `maps` is float32 (N, 2, 3): each takes an
-    output pixel's (x, y), measured from the centre, to the point that is read, bilinearly and with
-    zeros outside. `groupdis.data.affine_maps` makes them. `colors` is float32 (N, C), or (N, K) for
-    any K if the images are grey. The result has no gradient, and goes into `out` if given.
+    output pixel's (x, y), measured from the centre, to the point that is read, bilinearly. Outside
+    are zeros or, with `repeat_edge`, the nearest pixels. `groupdis.data.affine_maps` makes maps.
+    `colors` is float32 (N, C), or (N, K) for any K if the images are grey. The result has no
+    gradient, and goes into `out` if given.
     """
     op = "gather_images"
     if not isinstance(images, Tensor) or images.dtype is not torch.uint8:
@@ -61,13 +63,13 @@ def gather_images(
         if not out.is_contiguous():
             raise ValueError(f"{op}: out must be contiguous, got strides {out.stride()}")
     if not use_kernel(images):
-        batch = reference.gather_images(images, index, maps, colors, dtype).detach()
+        batch = reference.gather_images(images, index, maps, colors, dtype, repeat_edge).detach()
         return batch if out is None else out.copy_(batch)
     if out is None:
         out = images.new_empty(shape, dtype=dtype)
     if not images.is_contiguous():  # copy the batch, not the whole data set
         images, index = images.index_select(0, index), torch.arange(count, device=index.device)
-    _gather_(out, images, index, maps, colors)
+    _gather_(out, images, index, maps, colors, repeat_edge)
     mark_written([out])
     return out
 

@@ -44,7 +44,7 @@ def reconstruction_loss(logits: Tensor, target: Tensor, likelihood: str = "berno
         return reference.reconstruction_loss(logits, target, likelihood)
     if target.dtype is not logits.dtype:
         target = target.to(reference.accumulation_dtype(logits))
-    return apply(_Reconstruction, logits, target, likelihood == "gaussian", _grad_now(logits))
+    return apply(_Reconstruction, logits, target, likelihood == "gaussian", gradient_is_due(logits))
 
 
 def discriminator_loss(real_logits: Tensor, fake_logits: Tensor) -> Tensor:
@@ -59,7 +59,7 @@ def discriminator_loss(real_logits: Tensor, fake_logits: Tensor) -> Tensor:
         )
     if not use_kernel(real_logits):
         return reference.discriminator_loss(real_logits, fake_logits)
-    return apply(_Adversarial, real_logits, fake_logits, _grad_now(fake_logits))
+    return apply(_Adversarial, real_logits, fake_logits, gradient_is_due(fake_logits))
 
 
 def generator_loss(fake_logits: Tensor) -> Tensor:
@@ -67,7 +67,7 @@ def generator_loss(fake_logits: Tensor) -> Tensor:
     _checks.floating("generator_loss", "fake_logits", fake_logits)
     if not use_kernel(fake_logits):
         return reference.generator_loss(fake_logits)
-    return _Adversarial.apply(fake_logits, None, _grad_now(fake_logits))
+    return _Adversarial.apply(fake_logits, None, gradient_is_due(fake_logits))
 
 
 def adversarial_losses(verdicts: Sequence[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
@@ -91,7 +91,7 @@ def adversarial_losses(verdicts: Sequence[tuple[Tensor, Tensor]]) -> tuple[Tenso
     return apply(_Game, *logits)
 
 
-def _grad_now(logits: Tensor) -> bool:
+def gradient_is_due(logits: Tensor) -> bool:
     return (
         logits.requires_grad
         and logits.dtype is not torch.float16
@@ -100,7 +100,7 @@ def _grad_now(logits: Tensor) -> bool:
     )
 
 
-def _hand_over(ctx: Any, upstream: Tensor) -> list[Tensor]:
+def hand_over(ctx: Any, upstream: Tensor) -> list[Tensor]:
     grads, ctx.grads = ctx.grads, None
     for grad in grads:
         _scale_(grad, upstream)
@@ -120,7 +120,7 @@ class _Reconstruction(Function):
         first_order_only("reconstruction_loss")
         logits, target = ctx.saved_tensors
         if ctx.grads:
-            (grad,) = _hand_over(ctx, upstream)
+            (grad,) = hand_over(ctx, upstream)
         else:
             _, grad = _reconstruction(logits, target, ctx.gaussian, upstream, True)
         of_target = None
@@ -140,7 +140,7 @@ class _Adversarial(Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple:
         first_order_only("discriminator_loss or generator_loss")
         if ctx.grads:
-            grads = _hand_over(ctx, upstream)
+            grads = hand_over(ctx, upstream)
         else:
             grads = _adversarial(*ctx.saved_tensors, upstream, True)[1:]
         return grads[0], grads[1] if len(grads) > 1 else None, None

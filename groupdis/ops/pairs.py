@@ -1,6 +1,7 @@
-"""Losses and measures between the rows of a batch. See csrc/math/pairs.h and fellows.h.
+"""Losses and measures between the rows of a batch.
 
-A row's fellows are the other rows of its group.
+See pairs.h, fellows.h and discrepancy.h in csrc/math. A row's fellows are the other rows
+of its group.
 """
 
 from functools import partial
@@ -21,6 +22,7 @@ from groupdis.ops._native import kernels
 _pair_loss = kernels.pair_loss.default
 _compare = kernels.compare_fellows.default
 _compare_backward = kernels.compare_fellows_backward.default
+_discrepancy = kernels.group_discrepancy.default
 
 SIMILARITIES = ("dot", "distance", "cosine")
 TARGETS = ("own", "uniform")
@@ -90,6 +92,36 @@ def compare_fellows(
     return Fellows(*apply(_Compare, x, groups, near, -1 if num_groups is None else num_groups))
 
 
+def group_discrepancy(x: Tensor, groups: Tensor, sharpness: float = 1.0) -> Tensor:
+    """Return the mean kernel between fellows in `x` (N, D), less that between strangers.
+
+    This estimates half the squared maximum mean discrepancy between two groups, and is 0 on average
+    if all groups have one distribution. For a squared distance d, the kernel is the mean of
+    exp(-c d / mean d) over c = 1, 3 and 9 times `sharpness`. Without both kinds of pair it is 0.
+    """
+    op = "group_discrepancy"
+    _checks.matrix(op, "x", x)
+    groups = _checks.group_ids(op, groups, x, None)
+    if not sharpness > 0:
+        raise ValueError(f"{op}: sharpness must be positive, got {sharpness}")
+    native = use_kernel(x) and x.numel()
+    measure = _Discrepancy.apply if native else reference.group_discrepancy
+    return measure(reference.widened(x), groups, sharpness)
+
+
+class _Discrepancy(Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, groups: Tensor, sharpness: float) -> Tensor:
+        ctx.save_for_backward(x, groups)
+        ctx.sharpness = sharpness
+        return _discrepancy(x, groups, sharpness, None)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple:
+        first_order_only("group_discrepancy")
+        return _discrepancy(*ctx.saved_tensors, ctx.sharpness, upstream), None, None
+
+
 class _PairLoss(Function):
     @staticmethod
     def forward(ctx: Any, queries: Tensor, keys: Tensor, groups: Tensor, settings: tuple) -> tuple:
@@ -147,6 +179,13 @@ def _fake_compare_fellows(x: Tensor, groups: Tensor, near: float, num_groups: in
     ]
 
 
+@register_fake(_discrepancy)
+def _fake_group_discrepancy(
+    x: Tensor, groups: Tensor, sharpness: float, upstream: Tensor | None
+) -> Tensor:
+    return wide_empty(x) if upstream is None else rows_like(x)
+
+
 register_fake(_compare_backward, lambda *arguments: rows_like(arguments[3]))
 
 
@@ -164,6 +203,14 @@ add_cases(
         lambda g, n, x: compare_fellows(x, g, 0.7, n),
         measures=1,
         grouped=True,
+    ),
+    Case(
+        "group_discrepancy",
+        1,
+        lambda g, n, x: group_discrepancy(x, g, 0.8),
+        grouped=True,
+        quadratic=True,
+        cancels=True,
     ),
     _pair_case(
         "pairs_dot", 2, lambda g, n, q, k: pair_loss(q, k, g, "dot", 0.3, "uniform"), grouped=True

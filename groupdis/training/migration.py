@@ -1,4 +1,4 @@
-"""Reads a run of format 1 as one of today's. Its files stay as they are until it is resumed."""
+"""Reads a run of an earlier format as one of today's. Only resuming it changes its files."""
 
 import json
 import re
@@ -8,6 +8,7 @@ from pathlib import Path
 
 import safetensors
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from groupdis.data import Preparation
@@ -27,9 +28,58 @@ _RENAMED = {
     r"(^|/)active\.": r"\1maps.mask.",
     r"(^|/)flow\.": r"\1maps.flow.",
 }
+_DROPPED_LOSSES = "kinship", "leak", "pressure", "pair_critic"  # the last columns of a history
+_DROPPED_PARTS = re.compile(r"(^|/)(critic|pressure)(\.|$)")
+_ADDED_PARTS = re.compile(r"(model/)?(maps\.snap|swapper)\.")
 
 
-def config_of_format_1(config: dict, weights: Path) -> dict:
+def config_of(config: dict, weights: Path) -> dict:
+    if config["format"] < 2:
+        config = _config_of_format_1(config, weights)
+    return _config_of_format_2(config) if config["format"] < 3 else config
+
+
+def tensors_of(tensors: dict[str, Tensor], version: int) -> dict[str, Tensor]:
+    """Serves the weights and the state, in which their names start with "model/"."""
+    if version < 2:
+        tensors = _tensors_of_format_1(tensors)
+    return _tensors_of_format_2(tensors) if version < 3 else tensors
+
+
+def completed(tensors: dict[str, Tensor], fresh: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Add the parts that formats 1 and 2 lack, not yet fitted, from a new model's tensors."""
+    if any(map(_ADDED_PARTS.match, tensors)):
+        return tensors
+    return tensors | {name: x for name, x in fresh.items() if _ADDED_PARTS.match(name)}
+
+
+def _config_of_format_2(config: dict) -> dict:
+    """What the defaults then chose becomes the run's options, so that it resumes as it began."""
+    arguments, notes = config["arguments"], config.get("notes", {})
+    options = {n: v for n, v in notes.get("options", {}).items() if n != "width"}
+    given = options.get("arguments", {})
+    if "init" not in options:
+        given = options["arguments"] = given | {"network": arguments["network"]}
+    if config["model"] == "GroupAAE":
+        arguments |= {"snap": None, "fit_swapper": None}
+        options = {"members": 4, "batch_size": 64} | options
+        for holder in (arguments, given):
+            if weights := holder.get("loss_weights"):
+                holder["loss_weights"] = {n: weights[n] for n in weights.keys() - _DROPPED_LOSSES}
+    return config | {"notes": notes | {"options": options}}
+
+
+def _tensors_of_format_2(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The default model's critic served only its training. One loss takes the place of four."""
+    kept = {name: x for name, x in tensors.items() if not _DROPPED_PARTS.search(name)}
+    if len(kept) < len(tensors) and "history" in kept:
+        for name in ("loss_sums", "history"):
+            if kept[name].numel():
+                kept[name] = F.pad(kept[name][..., : -len(_DROPPED_LOSSES)], (0, 1))
+    return kept
+
+
+def _config_of_format_1(config: dict, weights: Path) -> dict:
     arguments = config["arguments"]
     for name in arguments.keys() & {"network", "discriminator"}:  # it may lack its defaults
         arguments[name] = json.loads(json.dumps(asdict(Network(**arguments[name]))))
@@ -60,8 +110,7 @@ def config_of_format_1(config: dict, weights: Path) -> dict:
     }
 
 
-def tensors_of_format_1(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Serves the weights and the state, in which their names start with "model/"."""
+def _tensors_of_format_1(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     renamed = {}
     for name, tensor in tensors.items():
         for old, new in _RENAMED.items():

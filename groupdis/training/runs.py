@@ -23,7 +23,7 @@ from groupdis.training import migration
 from groupdis.training.results import report_files
 from groupdis.training.settings import FREE_ON_RESUME, resolve_device
 
-FORMAT = 2
+FORMAT = 3
 WEIGHTS, STATE, SEEN = "model.safetensors", "state.safetensors", "seen.safetensors"
 
 
@@ -57,7 +57,7 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
     if notes.get("crc32") not in (None, _checksum(tensors)):
         raise ValueError(f"{path} is damaged: its checksum is wrong")
     # A resumed run has its new config before it has new weights, so each file tells its own format.
-    return tensors if "format" in notes else migration.tensors_of_format_1(tensors)
+    return migration.tensors_of(tensors, int(notes.get("format", 1)))
 
 
 def read_seen(run: Path) -> Tensor:
@@ -80,7 +80,7 @@ def read_config(run: Path) -> dict:
         )
     if not {"model", "arguments", "batch_size", "data", "settings"} <= config.keys():
         raise ValueError(f"{path} is damaged: it holds only {list(config)}")
-    return migration.config_of_format_1(config, run / WEIGHTS) if config["format"] == 1 else config
+    return migration.config_of(config, run / WEIGHTS)
 
 
 def how_read(run: Path, config: dict) -> tuple[Preparation | None, Columns]:
@@ -204,6 +204,7 @@ def load(
     """
     run = as_path(run)
     model, weights = rebuilt(run, encoder, decoder), read_tensors(run / WEIGHTS)
+    weights = migration.completed(weights, model.state_dict())
     shapes = [{name: x.shape for name, x in side.items()} for side in (model.state_dict(), weights)]
     if differing := shapes[0].items() ^ shapes[1].items():
         name = min(differing)[0]

@@ -23,7 +23,7 @@ from groupdis.models import Model
 from groupdis.nn.graph import Graphed
 from groupdis.nn.optimizer import Optimizer
 from groupdis.nn.own import OwnEncoder
-from groupdis.training import results, room, runs
+from groupdis.training import migration, results, room, runs
 from groupdis.training.interrupts import deferred_signals
 from groupdis.training.memory import freed_memory_kept
 from groupdis.training.ranks import Ranks
@@ -104,7 +104,7 @@ class Trainer(Generic[AnyModel]):
             stack.enter_context(self.optimizer.working_copies(self.dtype))
             if self._features_due:
                 self._find_features(progress)
-            self.model.maps.discard()  # they belong to the weights that they were fitted for
+            self.model.discard_fits()
             self.model.train()
             stack.callback(self.model.eval)
             update = self._repeatable_update()
@@ -329,6 +329,7 @@ class Trainer(Generic[AnyModel]):
                 runs.write_tensors(run / runs.SEEN, {"checksums": self.model.seen})
                 return None
             self.model.seen, live = runs.read_seen(run), self._live_state()
+            state = migration.completed(state, live)
             if odd := [n for n, t in live.items() if n not in state or state[n].shape != t.shape]:
                 raise ValueError(
                     f"cannot resume {run}: its networks differ from these, or other parts "

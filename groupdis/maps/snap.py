@@ -1,0 +1,61 @@
+"""Draws an instance code toward those that training saw.
+
+Where all groups share a few ways to vary, such as poses, their codes lie on one thin set. The
+images of a new group miss that set a little, all in the same way, which gives the group away.
+"""
+
+import torch
+from torch import Tensor
+
+from groupdis.maps.chain import CodeMap, Fitting
+
+_ANCHORS = 2048
+_WIDTH = 1.5  # of the kernel, in standard deviations of the posteriors
+_OWN = 3  # of a code's nearest anchors, this many might be the same image drawn again
+_MOST_LOST = 0.1  # of the code's variance
+
+
+class Snap(CodeMap):
+    """One step of mean shift (Fukunaga and Hostetler 1975), among codes of training images."""
+
+    anchors: Tensor
+    scale: Tensor
+
+    def __init__(self, instance_dims: int) -> None:
+        super().__init__()
+        self.register_buffer("anchors", torch.zeros(_ANCHORS, instance_dims))
+        self.register_buffer("scale", torch.ones(instance_dims))
+
+    def forward(self, latent: Tensor) -> Tensor:
+        instance, group = latent.tensor_split([len(self.scale)], dim=1)
+        return torch.cat([self._mean(self._scores(instance, self.anchors), self.anchors), group], 1)
+
+    def suits(self, job: Fitting) -> tuple[bool, str]:
+        """Codes that fill many dimensions are too far apart to stand in for each other."""
+        if job.signal_and_noise is None:
+            return False, "the posteriors have no noise"
+        self.fit(job)
+        codes = self.anchors[: job.images]
+        scores = self._scores(codes, codes)
+        nearest = scores.topk(min(_OWN, len(codes) - 1)).indices
+        moved = self._mean(scores.scatter(1, nearest, -torch.inf), codes) - codes
+        lost = float((moved * self.scale).square().mean() / (codes * self.scale).var(0).mean())
+        return lost < _MOST_LOST, f"it moves new codes by {lost:.1%} of their variance"
+
+    def fit(self, job: Fitting) -> str:
+        assert job.signal_and_noise is not None
+        dims = len(self.scale)
+        self.scale.copy_(job.signal_and_noise[1][:dims].rsqrt() / _WIDTH)
+        codes = job.draw(_ANCHORS)[0][:, :dims]
+        self.anchors.copy_(codes[torch.arange(_ANCHORS) % len(codes)])
+        return ""
+
+    def _scores(self, codes: Tensor, anchors: Tensor) -> Tensor:
+        """Minus half the squared distance, up to a constant for each code."""
+        scaled = anchors * self.scale
+        return torch.addmm(scaled.square().sum(1) / -2, codes * self.scale, scaled.T)
+
+    @staticmethod
+    def _mean(scores: Tensor, anchors: Tensor) -> Tensor:
+        # The floor keeps subnormal numbers, which are slow, out of the product.
+        return (scores - scores.amax(1, keepdim=True)).clamp(min=-30).softmax(1) @ anchors
