@@ -55,7 +55,7 @@ def test_mlps(dtype, device):
         (1, (35, 70, 1)),
         (2, (1, 3, 17)),
         (9, (40, 16, 72, 8)),  # rows that CUDA moves in packs
-        (25, (259, 33, 49, 2, 5, 6)),
+        (25, (259, 33, 49, 6, 5)),
         (0, (2, 3)),
     ]:
         inputs = stack_inputs((rows, widths[0]), widths, (), dtype, device)
@@ -63,7 +63,7 @@ def test_mlps(dtype, device):
 
 
 def test_an_mlp_of_more_layers_than_one_launch_holds(device):
-    inputs = stack_inputs((3, 4), (4,) * 14, (), torch.float64, device)
+    inputs = stack_inputs((25, 5), (5, 2) * 7, (), torch.float64, device)
     assert_matches_float64(partial(mlp, SMOOTH * 7), inputs)
 
 
