@@ -1,6 +1,7 @@
 """The build's choice of compilers, with scripts that stand in for them."""
 
 import os
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -86,6 +87,15 @@ def test_cuda_can_be_insisted_on(build, asked, message):
     result, _ = build(REJECTS, GROUPDIS_CUDA=asked)
     assert result.returncode == 1
     assert message in result.stderr
+
+
+@pytest.mark.usefixtures("build")
+def test_missing_headers_of_python_are_named(tmp_path, monkeypatch):
+    monkeypatch.setattr("setuptools.setup", lambda **_: None)
+    find = runpy.run_path(str(ROOT / "setup.py"))["find_python_headers"]
+    monkeypatch.setattr("sysconfig.get_path", lambda name: str(tmp_path))
+    with pytest.raises(SystemExit, match=r"has no Python\.h.*apt install python3"):
+        find()
 
 
 def test_nvcc_is_sought_where_torch_looks_and_then_in_its_wheel(tmp_path, monkeypatch):

@@ -101,7 +101,8 @@ class Graphed:
         gc.collect()  # or an older graph might be destroyed during this capture, and spoil it
         graph = torch.cuda.CUDAGraph()
         try:
-            with torch.cuda.graph(graph, stream=self.stream):
+            # Other threads, such as NCCL's watchdog, may go on asking the device questions.
+            with torch.cuda.graph(graph, stream=self.stream, capture_error_mode="thread_local"):
                 self.step()  # recorded, not run
         except RuntimeError as error:
             if self.inspector is None:  # our own step must be capturable

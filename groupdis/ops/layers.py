@@ -5,7 +5,6 @@ rest to its libraries (`_library`).
 """
 
 from collections.abc import Sequence
-from itertools import pairwise
 from typing import Any
 
 import torch
@@ -123,8 +122,8 @@ def _all_our_own(x: Tensor) -> bool:
     return x.is_cpu
 
 
-def _is_small(rows: int, widths: list[int]) -> bool:
-    weights = sum(inputs * outputs for inputs, outputs in pairwise(widths))
+def _is_small(rows: int, layers: Sequence[DenseLayer]) -> bool:
+    weights = sum(layer[0].numel() for layer in layers)
     return rows <= _SMALL_ROWS and weights <= _SMALL_WEIGHTS and rows * weights <= _SMALL_WORK
 
 
@@ -144,7 +143,7 @@ def _mlp(x: Tensor, layers: Sequence[DenseLayer], wide: bool, contested: bool) -
     if not layers:
         return (x.detach(), x) if contested else x
     dtype, native = parameters[0].dtype, use_kernel(x) and 0 not in widths
-    own = native and (_all_our_own(x) or _is_small(x.shape[0], widths))
+    own = native and (_all_our_own(x) or _is_small(x.shape[0], layers))
     if contested and (not own or any(settings[1::2])):
         frozen = [(weight.detach(), bias.detach(), kind, 0.0) for weight, bias, kind, _ in layers]
         return mlp(x.detach(), layers, wide), mlp(x, frozen, wide)
