@@ -20,7 +20,7 @@ class Method:
     batches: str = "groups"  # of images in "groups", with "actions", or of "images" alone
     layout: tuple[int, int] = (16, 4)  # groups in a batch, and members of each
     colored_layout: tuple[int, int] | None = None  # if it differs where groups are colourings
-    augment: bool | None = False  # None is where there are few images in few groups
+    augment: bool | None = False  # None is where there are few images
     settings: dict[str, Any] = field(default_factory=lambda: dict(_SETTINGS))
     most_steps: int = 5  # times the settings' steps, on many images
 

@@ -38,7 +38,7 @@ from groupdis.training.settings import resolve_device
 
 Choices = dict[str, tuple[str, str]]
 
-_FEW_IMAGES, _FEW_GROUPS = 5_000, 100  # under both, a model learns its groups by heart
+_FEW_IMAGES = 5_000  # on fewer, a model learns its groups by heart
 _IMAGES_FOR_STEPS = 10_000  # that a method's steps suit. More images get more.
 _SIZES = ("instance_dims", "group_dims", "latent")
 ASKED = "as asked"
@@ -218,9 +218,7 @@ def _augmentation(
         return False, "each group has a new colour"
     if isinstance(encoder, str) or (isinstance(encoder, nn.Module) and is_frozen(encoder)):
         return False, "so that the frozen encoder's features are computed once"
-    count = len(labels_for(len(images), "groups", groups).unique())
-    few = len(images) < _FEW_IMAGES and count < _FEW_GROUPS
-    return few, f"it is on for under {_FEW_IMAGES:,} images in under {_FEW_GROUPS} groups"
+    return len(images) < _FEW_IMAGES, f"it is on for under {_FEW_IMAGES:,} images"
 
 
 def _grouped(

@@ -9,9 +9,10 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import groupdis
-from groupdis import METHODS, GroupAAE, Method, PlainAAE, ThesisAAE, data, recipes
+from groupdis import METHODS, GroupAAE, Method, PlainAAE, ThesisAAE, data, maps, recipes
 from groupdis.maps import flow
 from groupdis.models import GroupModel, phase
+from groupdis.models.group_aae import FLOW
 from groupdis.nn import GaussianPrior
 from groupdis.training import runs
 from tests.test_cli import run
@@ -40,45 +41,57 @@ def archive(tmp_path_factory):
     [
         (4999, 99, None, True),
         (5000, 99, None, False),
-        (4999, 100, None, False),
+        (4999, 999, None, True),
         (4999, 99, False, False),
         (5000, 99, True, True),
     ],
 )
-def test_few_images_in_few_groups_are_augmented(images, groups, asked, augmented):
+def test_few_images_are_augmented(images, groups, asked, augmented):
     trainer = recipes.grouped(noise(images), torch.arange(images) % groups, augment=asked)
     assert (trainer.source.plan(1, torch.Generator()).maps is not None) == augmented
     assert trainer.model.choices["augment"][0] == ("on" if augmented else "off")
 
 
 @pytest.mark.parametrize(
-    ("images", "nats", "within", "asked", "fitted"),
-    [
-        (5000, 0.6, 0.1, None, True),
-        (4999, 0.6, 0.1, None, False),
-        (5000, 0.4, 0.1, None, False),
-        (5000, 0.6, 0.3, None, False),
-        (5000, 0.6, 0.1, False, False),
-        (100, 0.0, 0.9, True, True),
-    ],
+    ("images", "leak", "noise", "suits"),
+    [(5000, 2, 0.1, True), (4999, 2, 0.1, False), (5000, 0.1, 0.1, False), (5000, 2, 9, False)],
 )
-def test_a_flow_is_fitted_to_a_stubborn_leak(images, nats, within, asked, fitted):
-    source = data.GroupedImages(noise(images), torch.arange(images) % 10, 8, 64)
-    model = GroupAAE((1, 4, 4), network={"hidden": [8]}, fit_flow=asked)
-    model.begin(source)
-    model.pressure.information.fill_(nats)
-    model.pressure.within.fill_(within)
-    model.finish(source, 2)
-    assert model.maps["flow"].in_use == fitted
-    assert model.choices["flow"][0] == ("on" if fitted else "off")
+def test_a_flow_suits_a_stubborn_leak_of_a_clear_group(images, leak, noise, suits):
+    def draw(count):
+        traits = torch.randn(count, 2)
+        own = torch.cat([torch.randn(count, 2) + leak * traits, traits], dim=1)
+        return own, own + noise * torch.randn(count, 4)
+
+    assert flow.Flow(2, 2, FLOW).suits(maps.Fitting(draw, 1, images))[0] == suits
+
+
+def test_snapping_suits_thin_codes_and_takes_a_new_groups_offset_out():
+    def job(codes):
+        def draw(count):
+            return (torch.cat([codes(count), torch.zeros(count, 1)], dim=1),) * 2
+
+        return maps.Fitting(draw, 1, 9999, (torch.ones(13), torch.full((13,), 0.01)))
+
+    def ring(count):
+        angles = 7 * torch.rand(count, 1)
+        return torch.cat([angles.cos(), angles.sin(), 0.01 * torch.randn(count, 10)], dim=1)
+
+    snap = maps.Snap(12)
+    assert not snap.suits(job(lambda count: torch.randn(count, 12)))[0]
+    assert snap.suits(job(ring))[0]
+    snap.fit(job(ring))
+    poses, group = ring(50), torch.randn(50, 1)
+    snapped = snap(torch.cat([poses + 0.5 * torch.eye(12)[2], group], dim=1))
+    assert (snapped[:, :12] - poses).abs().max() < 0.1
+    assert torch.equal(snapped[:, 12:], group)
 
 
 def test_training_itself_chooses_the_flow_where_the_group_decides_the_instances():
     """Each group lights pixels of its own, so what varies in an image tells its group."""
     groups, pixels = torch.arange(5000) % 8, torch.zeros(5000, 8, 8)
     pixels[torch.arange(5000), groups] = 0.5 + torch.rand(5000, 1) / 2
-    weights = dict.fromkeys(["kinship", "leak", "pressure"], 0)
-    model = train(pixels, groups, steps=500, hold_out="none", arguments={"loss_weights": weights})
+    arguments = {"loss_weights": {"discrepancy": 0}, "fit_swapper": False}
+    model = train(pixels, groups, steps=500, hold_out="none", arguments=arguments)
     assert model.choices["flow"][0] == "on", model.choices
 
 
@@ -98,7 +111,8 @@ def test_the_precision_governs_the_flow_too(precision, monkeypatch):
 
 def test_the_maps_can_be_left_out_and_outlast_a_loss_call():
     assert not any(
-        step.in_use for step in train(arguments={"mask": False, "narrow": False}).maps.values()
+        step.in_use
+        for step in train(arguments={"mask": False, "narrow": False, "snap": False}).maps.values()
     )
     model = train(flow=True)
     before = model.encode(SMALL)

@@ -151,14 +151,17 @@ def test_the_other_models(model, tmp_path):
     assert codes["z" if model == "context" else "group"].shape[0] == len(IMAGES)
 
 
-@pytest.mark.parametrize("kind", ["default", "context", "with a flow"])
+@pytest.mark.parametrize("kind", ["default", "context", "with maps"])
 def test_onnx_files_agree_with_the_model(kind, tmp_path):
-    if kind == "with a flow":
+    if kind == "with maps":
         model, latent = trained(), torch.randn(99, 30).exp()
-        model.maps.fit(Fitting(lambda count: (latent, latent), 7), ["mask", "flow"])
+        wanted = dict.fromkeys(["mask", "flow", "snap"], True)
+        model.maps.fit(
+            Fitting(lambda count: (latent, latent), 7, 99, (latent[0], latent[1])), wanted
+        )
     else:
         model = trained(kind)
-    encoder, decoder = map(onnxruntime.InferenceSession, export_onnx(model, tmp_path))
+    encoder, decoder, *_ = map(onnxruntime.InferenceSession, export_onnx(model, tmp_path))
     for count in (1, 7):
         images = (IMAGES[:count] / 255).expand(-1, *model.image_shape)
         expected = model.encode(images)

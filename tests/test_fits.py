@@ -3,9 +3,10 @@
 import pytest
 import torch
 
-from groupdis import maps, ops
-from groupdis.data import Digits
+from groupdis import GroupAAE, maps, ops
+from groupdis.data import Digits, GroupedImages
 from groupdis.evaluation import digits, probes
+from groupdis.models import swapping
 from groupdis.nn import Network
 from groupdis.nn.graph import WARMUP_STEPS, Inspector
 from groupdis.nn.optimizer import descend
@@ -17,7 +18,7 @@ def flow(device):
     torch.manual_seed(0)
     codes = torch.randn(200, 5).to(device)
     fitted = maps.Flow(3, 2, Network(hidden=(8,))).to(device)
-    fitted.fit(maps.Fitting(lambda most: (codes, codes), steps=40))
+    fitted.fit(maps.Fitting(lambda most: (codes, codes), steps=40, images=200))
     return fitted(codes)
 
 
@@ -35,7 +36,15 @@ def reader(device):
     return network(IMAGES[:9].to(device) / 255)
 
 
-FITS = [flow, probe_of(lambda x: (x.prod(1) > 0).long()), probe_of(torch.sin), reader]
+def swapper(device):
+    torch.manual_seed(0)
+    model = GroupAAE((1, 7, 7)).to(device)
+    images = IMAGES[:, :, ::4, ::4]
+    swapping.fit_swapper(model, GroupedImages(images, LABELS), 30, False, torch.float32)
+    return model.swap(images[:4], images[4:8])
+
+
+FITS = [flow, probe_of(lambda x: (x.prod(1) > 0).long()), probe_of(torch.sin), reader, swapper]
 
 
 class AsAGraph:
@@ -55,7 +64,7 @@ class AsAGraph:
             Replayed(None, None, None, None)._repeat(self.recorder.calls)
 
 
-@pytest.mark.parametrize("fit", FITS, ids=["flow", "classes", "numbers", "reader"])
+@pytest.mark.parametrize("fit", FITS, ids=["flow", "classes", "numbers", "reader", "swapper"])
 @pytest.mark.parametrize("backend", ops.BACKENDS)
 def test_replay_changes_nothing(fit, backend, monkeypatch):
     graphs = []

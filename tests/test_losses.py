@@ -4,7 +4,6 @@ import math
 
 import pytest
 import torch
-from groupdis.losses.critic import Critique
 from torch.distributions import Normal, kl_divergence
 
 from groupdis import data, losses, ops
@@ -44,40 +43,17 @@ def test_spread_draws_fellows_together_and_flattens_far_out():
     pair = torch.tensor([[-0.5], [0.5]])
     near, far = (spread(gap * pair, torch.zeros(2).long())[0].item() for gap in (0.01, 100))
     assert near == pytest.approx(0.01**2 / 2, rel=1e-2)
-    assert far == pytest.approx(0.2 * math.log(1 + 100**2 / 2 / 0.2))
+    assert far == pytest.approx(math.log(1 + 100**2 / 2))
 
 
-def test_kinship_is_the_correlation_between_fellows():
-    groups = torch.arange(8000) // 4
-    shared, own = torch.randn(2000, 1)[groups], torch.randn(8000, 1)
-    for codes, expected in [(own, 0), (own + shared, 0.5), (shared, 1)]:
-        found = losses.Kinship()(ops.standardize(codes), groups)[0]
-        assert found.item() == pytest.approx(expected, abs=0.04)
-
-
-def test_the_critic_finds_a_leak_and_the_leak_term_removes_it():
-    critic = losses.PairCritic(2, 2)
-
-    def critique(mix):
-        """The instance code is noise, and `mix` of what describes the group."""
-        traits = torch.randn(16, 2)[GROUPS]
-        return critic(ops.standardize(torch.randn(64, 2) + mix * traits), traits, GROUPS)
-
-    start = torch.tensor(3.0)
-    assert descended(start, lambda mix: critique(mix).critic + 0 * mix, critic) == start
-    assert sum(critique(start).information for _ in range(10)) / 10 > 1
-    assert descended(start, lambda mix: sum(critique(mix)[:2]), critic, steps=300).abs() < 0.5
-
-
-def test_pressure_grows_with_what_the_critic_finds_unless_it_yields():
-    def weight(nats, within, yields=False):
-        pressure, one = losses.Pressure(yields), torch.ones(())
-        for _ in range(800):
-            found = pressure(Critique(one, one, nats * one), within * one)
-        return found.item()
-
-    found = [weight(0.2, 0.1), weight(2, 0.1), weight(2, 0.5), weight(2, 0.1, yields=True)]
-    assert found == pytest.approx([3, 5, 1, 0], abs=0.01)
+def test_discrepancy_finds_a_leak_in_a_mean_or_a_spread_and_removes_it():
+    groups, discrepancy = torch.arange(1200) // 100, losses.Discrepancy()
+    own, traits = torch.randn(1200, 2), torch.randn(12, 2)[groups]
+    assert discrepancy(own, groups).abs() < 0.003
+    assert discrepancy(own + traits, groups) > 0.05
+    assert discrepancy(own * traits.exp(), groups) > 0.02
+    mix = descended(torch.tensor(2.0), lambda mix: discrepancy(own + mix * traits, groups))
+    assert mix.abs() < 0.1
 
 
 def test_the_adversary_moves_codes_to_the_prior():

@@ -38,7 +38,7 @@ def train(**how):
 
 
 def assert_onnx_agrees(model, images, folder):
-    encode, decode = map(onnxruntime.InferenceSession, export_onnx(model, folder))
+    encode, decode, *_ = map(onnxruntime.InferenceSession, export_onnx(model, folder))
     codes, expected = encode.run(None, {encode.get_inputs()[0].name: images}), model.encode(images)
     np.testing.assert_allclose(np.hstack(codes), torch.cat(expected, 1), atol=2e-4)
     (made,) = decode.run(None, dict(zip(model.code_dims, codes, strict=True)))

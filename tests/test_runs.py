@@ -68,7 +68,7 @@ def test_an_unfinished_run_of_format_1_resumes(name, tmp_path):
     how = {"model": name, "arguments": arguments, "resume": True, "report": False}
     groupdis.train(tmp_path / "data.npz", out=run, **how)
     after = runs.read_tensors(run / runs.STATE)
-    assert after.keys() == before.keys()
+    assert after.keys() >= before.keys()
     assert after["count/decoder"] == after["steps_done"] == 6
     assert groupdis.load(run).preparation.format_1
 
@@ -147,7 +147,7 @@ def test_a_full_disk_leaves_the_last_checkpoint(tmp_path, monkeypatch):
         (runs.WEIGHTS, lambda raw: raw[:-9], "model.safetensors is damaged"),
         (runs.WEIGHTS, lambda raw: raw[:-1] + bytes([raw[-1] ^ 1]), "checksum is wrong"),
         (CONFIG, lambda raw: raw[:40], "config.json is damaged"),
-        (CONFIG, lambda raw: raw.replace(b'"format": 2', b'"format": 3'), "has format 3"),
+        (CONFIG, lambda raw: raw.replace(b'"format": 3', b'"format": 4'), "has format 4"),
         (CONFIG, lambda raw: raw.replace(b'"group_dims": 15', b'"group_dims": 9'), "disagree"),
     ],
 )

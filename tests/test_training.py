@@ -65,7 +65,7 @@ def test_a_stock_optimiser_in_a_loop_of_ones_own_does_the_same(kind):
             optimizer.step()
     ours = trainer.fit(progress=False).parameters()
     gaps = [(a - b).abs().flatten() for a, b in zip(ours, model.parameters(), strict=True)]
-    # Adam blows up the rounding of a gradient that is truly zero, as a few of the critic's are.
+    # Adam blows up the rounding of a gradient that is truly zero.
     assert torch.cat(gaps).quantile(0.99) < 1e-5
 
 
@@ -87,7 +87,7 @@ def test_adversaries_and_autoencoder_do_not_share_gradients():
         model.zero_grad()
         phase(batch)[name].backward()
         parts = {n.split(".")[0] for n, p in model.named_parameters() if p.grad is not None}
-        adversary = {"discriminator": {"adversary"}, "pair_critic": {"critic"}}.get(name)
+        adversary = {"discriminator": {"adversary"}}.get(name)
         assert parts == adversary if adversary else {"encoder"} <= parts <= {"encoder", "decoder"}
 
 

@@ -30,7 +30,9 @@ from groupdis.nn.swapper import Swapper
 FLOW = Network(hidden=(128, 128), activation="silu")
 SWAPPER = Network(channels=(24, 48, 64), hidden=(256, 256), activation="silu")
 _MOST_SWAPPER_STEPS = 4000
-_MOST_COUNTED = 4096  # of an image's values: a sum over more would outweigh the other terms
+# The weights suit images of this many values. A sum over more would outweigh the other terms, and
+# one over fewer would pay for too few instance dimensions.
+_USUAL_VALUES = 4096
 
 
 class GroupAAE(AdversarialModel):
@@ -92,23 +94,23 @@ class GroupAAE(AdversarialModel):
         self.adversary = losses.AdversarialPrior(dims, as_network(discriminator))
         self.contrast, self.spread = losses.GroupContrast(), losses.Spread()
         self.discrepancy = losses.Discrepancy()
-        counted = 1 if self.takes_vectors else min(1, _MOST_COUNTED / prod(self.image_shape))
+        size = 1 if self.takes_vectors else prod(self.image_shape) / _USUAL_VALUES
         self.declare_losses(
-            reconstruction=1.5 * counted,
+            reconstruction=1.5 / max(1, size),
             discriminator=1.0,
             # The KL terms already pull toward a Gaussian; any other shape is up to the adversary.
             generator=0.3 if gaussian else 10,
-            instance_kl=1,
+            instance_kl=min(1, size) ** 0.5,
             # At full weight from the start, the rising terms would empty a code before it is used.
-            group_kl=Rising(0.1),
+            group_kl=Rising(0.15),
             contrast=40,
             spread=Rising(60),
-            discrepancy=Rising(1000),
+            discrepancy=Rising(700),
         )
         self.maps.update({"mask": maps.Mask(*dims), "narrowing": maps.Narrowing(*dims)})
+        self.maps["snap"] = maps.Snap(instance_dims)
         if flow is not None:
             self.maps["flow"] = maps.Flow(*dims, as_network(flow))
-        self.maps["snap"] = maps.Snap(instance_dims)
         network = SWAPPER.fitted_to(self.image_shape)
         if fit_swapper and not network.channels:
             raise ValueError(f"a swapper needs pictures of 2 x 6 pixels, got {self.image_shape}")

@@ -63,6 +63,8 @@ def _config_of_format_2(config: dict) -> dict:
     if config["model"] == "GroupAAE":
         arguments |= {"snap": None, "fit_swapper": None}
         options = {"members": 4, "batch_size": 64} | options
+        if "augment" in config.get("choices", {}):
+            options["augment"] = config["choices"]["augment"][0]
         for holder in (arguments, given):
             if weights := holder.get("loss_weights"):
                 holder["loss_weights"] = {n: weights[n] for n in weights.keys() - _DROPPED_LOSSES}

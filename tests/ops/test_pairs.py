@@ -42,6 +42,16 @@ def test_two_views_with_a_vote_for_each_key_give_nt_xent(device):
     assert_near(found.loss, expected, 1e-5)
 
 
+def test_the_discrepancy_of_two_pairs_on_a_line(device):
+    x, groups = torch.tensor([[0.0], [0], [1], [1]], device=device), torch.tensor([3, 3, 8, 8])
+    groups, apart = groups.to(device), sum(math.exp(-2 * c) for c in (1, 3, 9)) / 3
+    assert ops.group_discrepancy(x, groups).item() == pytest.approx(1 - apart)
+    assert ops.group_discrepancy(5 * x + 2, groups).item() == pytest.approx(1 - apart)
+    assert ops.group_discrepancy(x, groups.roll(1)).item() == pytest.approx((apart - 1) / 2)
+    for without_both_kinds in (0 * groups, torch.arange(4, device=device)):
+        assert ops.group_discrepancy(x, without_both_kinds).item() == 0
+
+
 def test_distances_with_a_group_for_each_row(device):
     (queries, keys), rows = torch.randn(2, 7, 3, device=device), torch.arange(7, device=device)
     expected = F.cross_entropy(-2 * torch.cdist(queries, keys).square(), rows)
