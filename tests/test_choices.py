@@ -105,7 +105,7 @@ def test_the_precision_governs_the_flow_too(precision, monkeypatch):
 
     monkeypatch.setattr(flow.Flow, "_mapped", watched)
     monkeypatch.setattr(groupdis.ops, "fast_at_bfloat16", lambda device: precision == "fp32")
-    train(flow="on", precision=precision)
+    train(flow="on", precision=precision, arguments={"fit_swapper": False})
     assert seen == {torch.float32 if precision == "fp32" else torch.bfloat16}
 
 

@@ -38,7 +38,7 @@ def reader(device):
 
 def swapper(device):
     torch.manual_seed(0)
-    model = GroupAAE((1, 7, 7)).to(device)
+    model = GroupAAE((1, 7, 7), network=Network(hidden=(8,))).to(device)
     images = IMAGES[:, :, ::4, ::4]
     swapping.fit_swapper(model, GroupedImages(images, LABELS), 30, False, torch.float32)
     return model.swap(images[:4], images[4:8])

@@ -29,7 +29,7 @@ from groupdis.nn.swapper import Swapper
 
 FLOW = Network(hidden=(128, 128), activation="silu")
 SWAPPER = Network(channels=(24, 48, 64), hidden=(256, 256), activation="silu")
-_MOST_SWAPPER_STEPS = 4000
+_MOST_SWAPPER_STEPS = 3000
 # The weights suit images of this many values. A sum over more would outweigh the other terms, and
 # one over fewer would pay for too few instance dimensions.
 _USUAL_VALUES = 4096
