@@ -49,7 +49,7 @@ def relighting(model: GroupModel, train: ImageSet, test: ImageSet) -> dict[str, 
     people, in_gallery = test.require_groups(), (lights == 0).all(1)
     if in_gallery.sum() < 2:
         return {}
-    instance, group = model.encode_all(test, progress=False).values()
+    group = model.encode_all(test, progress=False)["group"]
 
     def error(features: Tensor) -> float:
         features = features.flatten(1)
@@ -68,7 +68,7 @@ def relighting(model: GroupModel, train: ImageSet, test: ImageSet) -> dict[str, 
         "identification_error_by_log_high-pass": error(F.normalize(detail.flatten(1))),
     }
 
-    galleries = dict(zip(people[in_gallery].tolist(), group[in_gallery], strict=True))
+    galleries = dict(zip(people[in_gallery].tolist(), photos[in_gallery], strict=True))
     relit, average, right = [], [], []
     for light in lights[~in_gallery].unique(dim=0):
         rows = ((lights == light).all(1) & torch.isin(people, people[in_gallery])).nonzero()[:, 0]
@@ -76,7 +76,7 @@ def relighting(model: GroupModel, train: ImageSet, test: ImageSet) -> dict[str, 
         if len(rows) > 1 and len(alike):
             # The light comes from the photo of another test person.
             persons = torch.stack([galleries[person] for person in people[rows].tolist()])
-            made, true = model.decode(instance[rows.roll(1)], persons).cpu(), photos[rows]
+            made, true = model.swap(photos[rows.roll(1)], persons).cpu(), photos[rows]
             relit.append((made, true))
             average.append((alike.mean(0).expand_as(true), true))
             nearest = torch.cdist(made.flatten(1), true.flatten(1)).argmin(1)

@@ -65,6 +65,19 @@ def test_a_flow_suits_a_stubborn_leak_of_a_clear_group(images, leak, noise, suit
     assert flow.Flow(2, 2, FLOW).suits(maps.Fitting(draw, 1, images))[0] == suits
 
 
+@pytest.mark.parametrize(
+    ("groups", "flow", "light"), [(10, None, True), (11, None, False), (10, False, False)]
+)
+def test_the_discrepancy_yields_to_a_flow_in_large_groups(groups, flow, light):
+    source = data.GroupedImages(noise(5000), torch.arange(5000) % groups)
+    model = GroupAAE((1, 4, 4), network={"hidden": [8]}, fit_flow=flow)
+    batch = data.Feed(source).load(0)
+    full = model.phases()[0](batch)["discrepancy"]
+    model.begin(source)
+    assert model.phases()[0](batch)["discrepancy"] / full == (pytest.approx(0.05) if light else 1)
+    assert model.choices["discrepancy"][0] == ("light" if light else "full")
+
+
 def test_snapping_suits_thin_codes_and_takes_a_new_groups_offset_out():
     def job(codes):
         def draw(count):

@@ -10,6 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image
@@ -100,6 +101,19 @@ def test_the_faces_example_scores_what_the_names_tell(tmp_path):
     )
     assert found["identification_error_by_pixels"] == 0
     assert found["mean_training_face_PSNR"] > found["relit_PSNR"] - 3
+
+
+def test_the_glyphs_differ_in_what_the_instance_code_learns(tmp_path):
+    found = scores(example("train_glyphs.py", tmp_path, "--steps", 150), tmp_path / "runs/glyphs")
+    assert found["light_from_instance"] > 0.8
+
+
+def test_the_ablation_has_a_row_for_each_map_and_method(tmp_path):
+    np.savez(tmp_path / "a.npz", images=IMAGES[:, :, ::4, ::4], groups=torch.arange(256) // 8)
+    flags = "a.npz", "--steps", 2, "--only", "default", "--only", "gvae"
+    result = example("../scripts/ablate.py", tmp_path, *flags)
+    assert result.returncode == 0, result.stderr[-3000:]
+    assert {"default", "no mask", "gvae"} <= set(re.findall(r"^\| (.*?) \|", result.stdout, re.M))
 
 
 @pytest.mark.parametrize(("name", "limit"), [("own_model.py", 200), ("with_lightning.py", 500)])

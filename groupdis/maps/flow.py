@@ -14,7 +14,7 @@ from groupdis.nn.optimizer import descend
 
 _COUPLINGS, _BATCH = 12, 512
 _IMAGES, _MOST_STEPS = 250_000, 15_000
-_FEWEST_IMAGES = 5_000  # on fewer, a flow learns them by heart
+FEWEST_IMAGES = 5_000  # on fewer, a flow learns them by heart
 # A leak is stubborn if the instance code explains this share of a fellow's group code.
 _STUBBORN, _JUDGED, _NEIGHBOURS = 0.05, 4096, 16
 
@@ -56,8 +56,8 @@ class Flow(CodeMap):
         well, or it would stir that code's errors into the instance code. The share that is measured
         here, by nearest neighbours, is large only if both hold.
         """
-        if job.images < _FEWEST_IMAGES:
-            return False, f"under {_FEWEST_IMAGES:,} images"
+        if job.images < FEWEST_IMAGES:
+            return False, f"under {FEWEST_IMAGES:,} images"
         own, fellows = job.draw(_JUDGED)
         instance, group = own[:, : self.dims[0]], fellows[:, self.dims[0] :]
         # Fellows in a batch have their codes in common, so the two parts are of different batches.

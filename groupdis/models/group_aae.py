@@ -15,9 +15,10 @@ from torch import Tensor
 from groupdis import losses, maps, ops
 from groupdis._boundary import boundary, plain_arguments
 from groupdis.data import Feed, GroupBatch, Source
-from groupdis.data.groups import ColoredImages, GroupSource
+from groupdis.data.groups import ColoredImages, GroupedImages, GroupSource
 from groupdis.data.imageset import fellows
 from groupdis.losses.adversary import DISCRIMINATOR
+from groupdis.maps.flow import FEWEST_IMAGES
 from groupdis.models.adversarial import AdversarialModel
 from groupdis.models.base import Phase, as_network, phase
 from groupdis.models.objective import Losses, Rising
@@ -30,6 +31,7 @@ from groupdis.nn.swapper import Swapper
 FLOW = Network(hidden=(128, 128), activation="silu")
 SWAPPER = Network(channels=(24, 48, 64), hidden=(256, 256), activation="silu")
 _MOST_SWAPPER_STEPS = 3000
+_LARGE_GROUP, _LIGHT = 500, 0.05  # images, and the share of the discrepancy that counts for them
 # The weights suit images of this many values. A sum over more would outweigh the other terms, and
 # one over fewer would pay for too few instance dimensions.
 _USUAL_VALUES = 4096
@@ -93,7 +95,7 @@ class GroupAAE(AdversarialModel):
         self.kl = losses.FellowsKL(group_dims)
         self.adversary = losses.AdversarialPrior(dims, as_network(discriminator))
         self.contrast, self.spread = losses.GroupContrast(), losses.Spread()
-        self.discrepancy = losses.Discrepancy()
+        self.discrepancy, self.yields = losses.Discrepancy(), False
         size = 1 if self.takes_vectors else prod(self.image_shape) / _USUAL_VALUES
         self.declare_losses(
             reconstruction=1.5 / max(1, size),
@@ -142,6 +144,7 @@ class GroupAAE(AdversarialModel):
                 self._mask.observe(*used)
         instance, group = mu.split_with_sizes(self.dims, dim=1)
         spread, of_group = self.spread(group, groups, count)
+        discrepancy = self.discrepancy(instance, groups)
         return {
             "discriminator": discriminator,
             "generator": generator,
@@ -149,7 +152,7 @@ class GroupAAE(AdversarialModel):
             "group_kl": drawn.group_kl,
             "contrast": self.contrast(group, groups, of_group.mean),
             "spread": spread,
-            "discrepancy": self.discrepancy(instance, groups),
+            "discrepancy": _LIGHT * discrepancy if self.yields else discrepancy,
             # Last, so that the decoder's backward pass finds its activations in the cache.
             "reconstruction": self.reconstruction(self.decoder(drawn.z), batch.images),
         }
@@ -162,6 +165,14 @@ class GroupAAE(AdversarialModel):
                 "separating the codes needs at least 2 groups of 2 members in a batch, "
                 f"got {source.groups_per_batch} of {source.members}; use a larger batch size"
             )
+        # Where the group decides what instances there can be, this term only distorts the code.
+        flows = "flow" in self.maps and self.arguments["fit_flow"] is not False
+        large = isinstance(source, GroupedImages) and source.sizes.median() >= _LARGE_GROUP
+        self.yields = bool(flows and large and len(source) >= FEWEST_IMAGES)
+        self.choices["discrepancy"] = (
+            "light" if self.yields else "full",
+            f"it is light where a flow can learn groups of {_LARGE_GROUP} images",
+        )
 
     @boundary
     @torch.no_grad()
