@@ -12,10 +12,10 @@ from groupdis import ops, reference
 
 
 class Case(NamedTuple):
-    operands: int  # float matrices that get a gradient
+    operands: int  # float tensors that get a gradient
     call: Callable  # (ops or reference, groups, num_groups, target, *operands)
-    small: tuple[int, int] = (128, 30)
-    large: tuple[int, int] = (32768, 32)
+    small: tuple[int, ...] = (128, 30)
+    large: tuple[int, ...] = (32768, 32)
 
 
 PIXELS = {"small": (100, 2352), "large": (1024, 2352)}
@@ -53,6 +53,18 @@ CASES = {
         2,
         lambda f, g, n, t, *x: f.pair_loss(*x, g, "distance", 0.1, "own", True)[0],
         large=(2048, 32),
+    ),
+    "group_discrepancy": Case(
+        1, lambda f, g, n, t, x: f.group_discrepancy(x, g, 3.0), large=(2048, 32)
+    ),
+    "likeness_loss": Case(
+        1, lambda f, g, n, t, x: f.likeness_loss(x, t), (32, 3, 28, 28), (32, 3, 128, 128)
+    ),
+    "blend_warped": Case(
+        1,
+        lambda f, g, n, t, x: f.blend_warped(t[:, :3], t[:, 2:5], t[:, 4:], x, 1.0),
+        (32, 7, 28, 28),
+        (32, 7, 128, 128),
     ),
 }
 RUNS = [(name, "small", 8) for name in CASES]

@@ -66,6 +66,16 @@ GD_FN Floats small_to_float(Words x) {
 #ifdef GD_SIMD
 GD_FN Floats at_least(Floats x, Floats bound) { return GD_SIMD(max_ps)(bound, x); }
 GD_FN Floats at_most(Floats x, Floats bound) { return GD_SIMD(min_ps)(bound, x); }
+
+// For each lane, the four bytes that lie kStep times its offset after `base`.
+template <int kStep>
+GD_FN Register gather_words(const void* base, Register offset) {
+#ifdef __AVX512F__
+  return _mm512_i32gather_epi32(offset, base, kStep);
+#else
+  return _mm256_i32gather_epi32(static_cast<const int*>(base), offset, kStep);
+#endif
+}
 #endif
 
 // x without its fraction, for x in the range of int32.
@@ -185,14 +195,8 @@ struct Lanes {
     if constexpr (std::is_same_v<A, float>) {
       // A gather reads four bytes. The upper pair starts them and the lower pair ends them, so
       // both reads stay between the square's first and last pixel.
-      const auto gather = [&](const uint8_t* base) GD_LAMBDA {
-#ifdef __AVX512F__
-        return Integers(_mm512_i32gather_epi32(Register(offset), base, 1));
-#else
-        return Integers(_mm256_i32gather_epi32((const int*)base, Register(offset), 1));
-#endif
-      };
-      const Integers upper = gather(plane), lower = gather(plane + width - 2);
+      const auto upper = Integers(gather_words<1>(plane, Register(offset)));
+      const auto lower = Integers(gather_words<1>(plane + width - 2, Register(offset)));
       return {{pixel(upper, 0), pixel(upper, 1), pixel(lower, 2), pixel(lower, 3)}};
     }
 #endif
@@ -206,6 +210,9 @@ struct Lanes {
   GD_FN Four<Value> gather_square(const A* plane, Value corner, int32_t width) const {
     const auto offset = __builtin_convertvector(corner, Vector<int32_t, kWidth>);
     const auto gather = [&](const A* base) GD_LAMBDA {
+#ifdef GD_SIMD
+      if constexpr (std::is_same_v<A, float>) return Value(gather_words<4>(base, Register(offset)));
+#endif
       return by_lane<Value>([&](int i) { return base[offset[i]]; });
     };
     return {{gather(plane), gather(plane + 1), gather(plane + width), gather(plane + width + 1)}};
