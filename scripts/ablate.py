@@ -32,7 +32,7 @@ ROWS: dict[str, dict[str, Any]] = {
 def main(data: Path, only: tuple[str, ...], steps: int | None, seed: int) -> None:
     train, test = groupdis.load_images(data).split(by="groups")
     usual, table = recipes.plan("aae", train), {}
-    alike = {
+    alike: dict[str, Any] = {
         "steps": steps or usual.settings.steps,
         "batch_size": usual.source.batch_size,
         "augment": usual.choices["augment"][0] == "on",

@@ -78,6 +78,15 @@ def test_the_discrepancy_yields_to_a_flow_in_large_groups(groups, flow, light):
     assert model.choices["discrepancy"][0] == ("light" if light else "full")
 
 
+def test_the_mask_keeps_a_wide_group_dimension_however_noisy():
+    mask, signal = maps.Mask(2, 3), torch.tensor([1, 0.5, 1, 0.5, 0.01])
+    noise = torch.tensor([0.01, 1, 0.01, 1, 1])
+    for _ in range(400):
+        mask.observe(signal.sqrt() * torch.randn(256, 5), noise.log().expand(256, 5))
+    mask.fit(None)
+    assert mask.kept.tolist() == [1, 0, 1, 1, 0]
+
+
 def test_snapping_suits_thin_codes_and_takes_a_new_groups_offset_out():
     def job(codes):
         def draw(count):

@@ -16,7 +16,7 @@ _COUPLINGS, _BATCH = 12, 512
 _IMAGES, _MOST_STEPS = 250_000, 15_000
 FEWEST_IMAGES = 5_000  # on fewer, a flow learns them by heart
 # A leak is stubborn if the instance code explains this share of a fellow's group code.
-_STUBBORN, _JUDGED, _NEIGHBOURS = 0.05, 4096, 16
+_STUBBORN, _JUDGED, _NEIGHBOURS = 0.3, 4096, 16
 
 
 class Flow(CodeMap):

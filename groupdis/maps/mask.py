@@ -34,6 +34,11 @@ class Mask(CodeMap):
 
     def fit(self, job: Fitting) -> str:
         self.kept.copy_(self.lively)
+        # The contrast may set groups apart along a dimension that the decoder has no use for.
+        group = slice(self.sizes[0], None)
+        self.kept[group].masked_fill_(
+            self.signal[group] > _SHARE_OF_BEST * self.signal[group].max(), 1
+        )
         counts = (f"{int(code.sum())} of {len(code)}" for code in self.kept.split(self.sizes))
         return f"keeps {' and '.join(counts)} dimensions"
 

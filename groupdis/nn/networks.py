@@ -43,7 +43,7 @@ class Network:
         """Return the network with as many convolutions as leave the longer side 3 to 5 pixels."""
         sides = image[1:] or (1,)
         count = max(0, min(*sides, max(sides) // 3).bit_length() - 1)
-        return replace(self, channels=[*self.channels, *self.channels[-1:] * count][:count])
+        return replace(self, channels=[*self.channels, *[self.channels[-1]] * count][:count])
 
     def shapes(self, image: Shape) -> list[Shape]:
         """Return the image's shape and that after each convolution."""
