@@ -12,7 +12,7 @@ from groupdis.maps.chain import CodeMap, Fitting
 _ANCHORS = 2048
 _WIDTH = 1.5  # of the kernel, in standard deviations of the posteriors
 _OWN = 3  # of a code's nearest anchors, this many might be the same image drawn again
-_MOST_LOST = 0.18  # of the code's variance
+_MOST_LOST = 0.16  # of the code's variance
 
 
 class Snap(CodeMap):
