@@ -18,6 +18,7 @@ class Fitting(NamedTuple):
     images: int  # that it had
     # By dimension, the variance of the posteriors' means and their own variance, if they have any.
     signal_and_noise: tuple[Tensor, Tensor] | None = None
+    decode: Callable[[Tensor], Tensor] = torch.clone  # from codes as they are drawn
     dtype: torch.dtype = torch.float32
     progress: bool = False
 

@@ -12,7 +12,8 @@ from groupdis.maps.chain import CodeMap, Fitting
 _ANCHORS = 2048
 _WIDTH = 1.5  # of the kernel, in standard deviations of the posteriors
 _OWN = 3  # of a code's nearest anchors, this many might be the same image drawn again
-_MOST_LOST = 0.16  # of the code's variance
+_MOST_LOST = 0.25  # of the variance that instance codes cause in decoded pictures
+_JUDGED, _JUDGED_VALUES = 512, 1 << 22  # the most pictures, and values in them
 
 
 class Snap(CodeMap):
@@ -35,12 +36,18 @@ class Snap(CodeMap):
         if job.signal_and_noise is None:
             return False, "the posteriors have no noise"
         self.fit(job)
-        codes = self.anchors[: job.images]
-        scores = self._scores(codes, codes)
-        nearest = scores.topk(min(_OWN, len(codes) - 1)).indices
-        moved = self._mean(scores.scatter(1, nearest, -torch.inf), codes) - codes
-        lost = float((moved * self.scale).square().mean() / (codes * self.scale).var(0).mean())
-        return lost < _MOST_LOST, f"it moves new codes by {lost:.1%} of their variance"
+        own, dims = job.draw(_ANCHORS)[0][: job.images], len(self.scale)
+        instance, group = own.tensor_split([dims], dim=1)
+        scores = self._scores(instance, instance)
+        nearest = scores.topk(min(_OWN, len(own) - 1)).indices
+        moved = self._mean(scores.scatter(1, nearest, -torch.inf), instance)
+        count = max(2, min(_JUDGED, _JUDGED_VALUES // job.decode(own[:1]).numel()))
+        exact, snapped, other = (
+            job.decode(torch.cat([codes, group], dim=1)[:count])
+            for codes in (instance, moved, instance.flip(0))
+        )
+        lost = float(2 * (snapped - exact).square().mean() / (other - exact).square().mean())
+        return lost < _MOST_LOST, f"it loses {lost:.0%} of what the instance code draws"
 
     def fit(self, job: Fitting) -> str:
         assert job.signal_and_noise is not None

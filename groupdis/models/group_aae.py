@@ -102,7 +102,7 @@ class GroupAAE(AdversarialModel):
             discriminator=1.0,
             # The KL terms already pull toward a Gaussian; any other shape is up to the adversary.
             generator=0.3 if gaussian else 10,
-            instance_kl=min(1, size) ** 0.5,
+            instance_kl=min(1, max(0.75, size**0.5)),
             # At full weight from the start, the rising terms would empty a code before it is used.
             group_kl=Rising(0.15),
             contrast=40,
@@ -186,7 +186,7 @@ class GroupAAE(AdversarialModel):
         wanted |= {"flow": asked["fit_flow"], "snap": asked["snap"]}
         variances = (self._mask.signal, self._mask.noise) if self.stochastic else None
         draw = partial(self._fellows_codes, source)
-        job = maps.Fitting(draw, steps, len(source), variances, dtype, progress)
+        job = maps.Fitting(draw, steps, len(source), variances, self.to_images, dtype, progress)
         self.choices["flow"] = "off", "it needs its network, and the prior N(0, I)"
         self.choices |= self.maps.fit(job, wanted)
         swap, why = self._swapper_wanted(source)
