@@ -162,7 +162,7 @@ def test_download_asks_torchvision(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "content", [b"<html>Not found</html>", gzip.compress(b"\0\0\x08\x01\0\0\1\0ab")]
+    "content", [b"<html>Not found</html>", gzip.compress(b"\0\0\x08\x01\0\0\1\0ab", mtime=0)]
 )
 def test_a_damaged_file_is_named(content, tmp_path):
     write_mnist(tmp_path)
