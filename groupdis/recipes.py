@@ -227,6 +227,8 @@ def _grouped(
     count, members = layout
     if count == 1:  # a batch is one group
         members = size
+    else:
+        members = min(members, max(2, size // 2))
     if groups is None:
         return ColoredImages(images, max(1, size // members), members)
     sizes = require_usable(labels_for(len(images), "groups", groups))

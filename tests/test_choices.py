@@ -74,7 +74,8 @@ def test_the_discrepancy_yields_to_a_flow_in_large_groups(groups, flow, light):
     batch = data.Feed(source).load(0)
     full = model.phases()[0](batch)["discrepancy"]
     model.begin(source)
-    assert model.phases()[0](batch)["discrepancy"] / full == (pytest.approx(0.05) if light else 1)
+    share = (model.phases()[0](batch)["discrepancy"] / full).item()
+    assert share == pytest.approx(0.05 if light else 1)
     assert model.choices["discrepancy"][0] == ("light" if light else "full")
 
 

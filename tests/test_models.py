@@ -106,7 +106,7 @@ def test_a_faint_difference_between_dimensions_is_dropped_from_the_group_code():
     shared, (first, second) = 3 + torch.randn(2000, 1), 1e-3 * torch.randn(2, 2000, 1)
     own, fellows = (torch.cat([shared + x, shared - x, 0 * x], dim=1) for x in (first, second))
     active, codes = Narrowing(1, 3), [torch.cat([first, x], dim=1) for x in (own, fellows)]
-    active.fit(Fitting(lambda count: codes, steps=1))
+    active.fit(Fitting(lambda count: codes, steps=1, images=2000))
     expected = torch.cat([first, shared, shared, 0 * shared], dim=1)
     torch.testing.assert_close(active(torch.cat([first, own], dim=1)), expected, atol=2e-4, rtol=0)
 

@@ -64,7 +64,8 @@ def test_a_stock_optimiser_in_a_loop_of_ones_own_does_the_same(kind):
             model.total(phase(batch)).backward()
             optimizer.step()
     ours = trainer.fit(progress=False).parameters()
-    gaps = [(a - b).abs().flatten() for a, b in zip(ours, model.parameters(), strict=True)]
+    pairs = zip(ours, model.parameters(), strict=True)
+    gaps = [(a - b).abs().flatten() for a, b in pairs if a.requires_grad]
     # Adam blows up the rounding of a gradient that is truly zero.
     assert torch.cat(gaps).quantile(0.99) < 1e-5
 
