@@ -34,7 +34,7 @@ def scores(result, run):
 
 
 def test_the_main_job_separates_digit_from_colour(tmp_path):
-    result = example("train_cmnist.py", tmp_path, "--steps", 1200)
+    result = example("train_cmnist.py", tmp_path)
     found = scores(result, tmp_path / "runs/cmnist")
     assert "sample of MNIST" in result.stdout
     assert "native kernels" in result.stdout
@@ -100,7 +100,7 @@ def test_the_faces_example_scores_what_the_names_tell(tmp_path):
         example("train_faces.py", tmp_path, "faces", "--steps", 3), tmp_path / "runs/faces"
     )
     assert found["identification_error_by_pixels"] == 0
-    assert found["mean_training_face_PSNR"] > found["relit_PSNR"] - 3
+    assert 10 < found["mean_training_face_PSNR"] < found["relit_PSNR"]
 
 
 def test_the_glyphs_differ_in_what_the_instance_code_learns(tmp_path):

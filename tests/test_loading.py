@@ -93,7 +93,7 @@ def test_validation_holds_out_whole_groups_where_there_are_enough():
 def test_groups_of_one_fill_little_of_a_batch_and_nobody_is_their_own_fellow():
     groups = torch.cat([torch.arange(200) // 2, torch.full((3000,), 100), 101 + torch.arange(900)])
     source = recipes.grouped(torch.randint(256, (4100, 1, 4, 4)).byte(), groups).source
-    rows = source.plan(50, torch.Generator().manual_seed(0)).rows.view(50, 32, 2)
+    rows = source.plan(50, torch.Generator().manual_seed(0)).rows.view(50, 48, 2)
     assert torch.equal(groups[rows[..., 0]], groups[rows[..., 1]])
     assert ((rows[..., 0] == rows[..., 1]) == (groups[rows[..., 0]] > 100)).all()
     assert (groups[rows] > 100).float().mean() == 1 / 8
