@@ -39,5 +39,7 @@ def workload(
     if name == "context":
         return recipes.context_vae(images, model=model, batch_size=batch, **settings)
     network = {"network": FIXED_CNN} if name == "fixed CNN" else {}
+    if shape:
+        settings |= {"members": 4, "augment": False}  # as for the digits
     preset = "thesis" if name == "thesis" else "default"
     return recipes.grouped(images, groups, preset, network | (model or {}), batch, **settings)
