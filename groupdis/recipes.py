@@ -225,10 +225,8 @@ def _grouped(
     images: Images, groups: Tensor | None, layout: tuple[int, int], size: int, vary: bool
 ) -> ColoredImages | GroupedImages:
     count, members = layout
-    if count == 1:  # a batch is one group
-        members = size
-    else:
-        members = min(members, max(2, size // 2))
+    # A batch is one group, or else at least two.
+    members = size if count == 1 else min(members, max(2, size // 2))
     if groups is None:
         return ColoredImages(images, max(1, size // members), members)
     sizes = require_usable(labels_for(len(images), "groups", groups))
