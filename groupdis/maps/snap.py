@@ -35,7 +35,7 @@ class Snap(CodeMap):
         """Codes that fill many dimensions are too far apart to stand in for each other."""
         if job.signal_and_noise is None:
             return False, "the posteriors have no noise"
-        self.fit(job)
+        self._fit_scale(job)
         own, dims = job.draw(_ANCHORS)[0][: job.images], len(self.scale)
         instance, group = own.tensor_split([dims], dim=1)
         scores = self._scores(instance, instance)
@@ -50,12 +50,14 @@ class Snap(CodeMap):
         return lost < _MOST_LOST, f"it loses {lost:.0%} of what the instance code draws"
 
     def fit(self, job: Fitting) -> str:
-        assert job.signal_and_noise is not None
-        dims = len(self.scale)
-        self.scale.copy_(job.signal_and_noise[1][:dims].rsqrt() / _WIDTH)
-        codes = job.draw(_ANCHORS)[0][:, :dims]
+        self._fit_scale(job)
+        codes = job.draw(_ANCHORS)[0][:, : len(self.scale)]
         self.anchors.copy_(codes[torch.arange(_ANCHORS) % len(codes)])
         return ""
+
+    def _fit_scale(self, job: Fitting) -> None:
+        assert job.signal_and_noise is not None
+        self.scale.copy_(job.signal_and_noise[1][: len(self.scale)].rsqrt() / _WIDTH)
 
     def _scores(self, codes: Tensor, anchors: Tensor) -> Tensor:
         """Minus half the squared distance, up to a constant for each code."""
