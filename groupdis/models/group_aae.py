@@ -27,6 +27,7 @@ from groupdis.models.thesis_aae import PlainAAE, ThesisAAE
 from groupdis.nn import Network
 from groupdis.nn.priors import GaussianPrior, GivenPrior, as_prior
 from groupdis.nn.swapper import Swapper
+from groupdis.ops._branches import Branches
 
 FLOW = Network(hidden=(128, 128), activation="silu")
 SWAPPER = Network(channels=(24, 48, 64), hidden=(256, 256), activation="silu")
@@ -134,28 +135,33 @@ class GroupAAE(AdversarialModel):
         if self.regularize == "before":
             own = ops.reparameterize(mu, logvar, noise)[0]
             judged = torch.cat([judged[:, : self.dims[0]], own[:, self.dims[0] :]], dim=1)
-        discriminator, generator = self.adversary(judged, self.prior(judged.shape[0]))
-
         if self.training:
             groups, count, mu, *used = losses.whole_groups(
                 groups, count, mu, drawn.mu, drawn.logvar
             )
-            if self.stochastic:
-                self._mask.observe(*used)
         instance, group = mu.split_with_sizes(self.dims, dim=1)
-        spread, of_group = self.spread(group, groups, count)
-        discrepancy = self.discrepancy(instance, groups)
-        return {
-            "discriminator": discriminator,
-            "generator": generator,
-            "instance_kl": drawn.instance_kl,
-            "group_kl": drawn.group_kl,
-            "contrast": self.contrast(group, groups, of_group.mean),
-            "spread": spread,
-            "discrepancy": _LIGHT * discrepancy if self.yields else discrepancy,
+        terms = {"instance_kl": drawn.instance_kl, "group_kl": drawn.group_kl}
+        with Branches() as aside:
+            terms |= aside(self._prior_terms, judged)
+            terms |= aside(self._group_terms, group, groups, count)
+            terms |= aside(self._instance_terms, instance, groups)
+            if self.training and self.stochastic:
+                aside(self._mask.observe, *used)
             # Last, so that the decoder's backward pass finds its activations in the cache.
-            "reconstruction": self.reconstruction(self.decoder(drawn.z), batch.images),
-        }
+            terms["reconstruction"] = self.reconstruction(self.decoder(drawn.z), batch.images)
+        return terms
+
+    def _prior_terms(self, z: Tensor) -> Losses:
+        discriminator, generator = self.adversary(z, self.prior(z.shape[0]))
+        return {"discriminator": discriminator, "generator": generator}
+
+    def _group_terms(self, codes: Tensor, groups: Tensor, count: int) -> Losses:
+        spread, of_group = self.spread(codes, groups, count)
+        return {"contrast": self.contrast(codes, groups, of_group.mean), "spread": spread}
+
+    def _instance_terms(self, codes: Tensor, groups: Tensor) -> Losses:
+        discrepancy = self.discrepancy(codes, groups)
+        return {"discrepancy": _LIGHT * discrepancy if self.yields else discrepancy}
 
     def begin(self, source: Source) -> None:
         super().begin(source)

@@ -12,8 +12,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from groupdis.ops._branches import branching
+
 # Libraries choose algorithms and allocate workspaces in the first calls, which cannot be captured.
 WARMUP_STEPS = 3
+_SIDES = 4  # streams to which a step may branch off
 _WAITING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
@@ -74,7 +77,7 @@ class Graphed:
         self, step: Callable[[], None], device: torch.device, inspect: bool = False
     ) -> None:
         self.step, self.device = step, device
-        self.stream = torch.cuda.Stream(device)
+        self.stream, *self.sides = (torch.cuda.Stream(device) for _ in range(1 + _SIDES))
         self.warmups = 0
         self.inspector = Inspector(device) if inspect else None
         self.graph: torch.cuda.CUDAGraph | None = None
@@ -85,7 +88,7 @@ class Graphed:
             main = torch.cuda.current_stream(self.device)
             self.stream.wait_stream(main)
             with torch.cuda.stream(self.stream), self.inspector or nullcontext():
-                self.step()
+                self._branched()
             main.wait_stream(self.stream)
             self.warmups += 1
             return
@@ -93,6 +96,10 @@ class Graphed:
             self.refused = True
             warnings.warn(f"the step runs without a CUDA graph: {obstacle}", stacklevel=1)
         self.step() if self.graph is None else self.graph.replay()
+
+    def _branched(self) -> None:
+        with branching(self.stream, self.sides):
+            self.step()
 
     def _capture(self) -> str:
         """Return what stands in the way, if anything does."""
@@ -103,7 +110,7 @@ class Graphed:
         try:
             # Other threads, such as NCCL's watchdog, may go on asking the device questions.
             with torch.cuda.graph(graph, stream=self.stream, capture_error_mode="thread_local"):
-                self.step()  # recorded, not run
+                self._branched()  # recorded, not run
         except RuntimeError as error:
             if self.inspector is None:  # our own step must be capturable
                 raise

@@ -1,7 +1,7 @@
 """Layers as a library's product and one fused pass for bias, activation and dropout.
 
 This is how a GPU runs convolutions and large dense layers, on cuDNN and cuBLAS. Each product has
-`forward(x, weight)`, and `backward(grad, x, weight, for_x, for_weight)` that returns the two
+`forward(x, weight)`, and `of_x(grad, x, weight)` and `of_weight(grad, x, weight)` for the two
 gradients. Results have their channels last in memory, as the pass in csrc/math/layers.h needs.
 """
 
@@ -14,11 +14,13 @@ from torch.autograd import Function
 from torch.library import register_fake
 
 from groupdis.ops._backend import apply, draw_key, first_order_only
+from groupdis.ops._branches import Branches
 from groupdis.ops._fakes import returns_nothing
 from groupdis.ops._native import kernels
 
 _activate_ = kernels.bias_activation_.default
 _activate_backward = kernels.bias_activation_backward.default
+_conv_backward = torch.ops.aten.convolution_backward.default
 
 Step = tuple[Any, float, float]  # a product, the activation's slope, a dropout rate
 
@@ -32,18 +34,19 @@ class Identity(NamedTuple):
         layout = torch.channels_last if x.ndim == 4 else torch.contiguous_format
         return x.clone(memory_format=layout)
 
-    def backward(self, grad: Tensor, x: None, weight: None, for_x: bool, for_weight: bool) -> Any:
-        return grad, None
+    def of_x(self, grad: Tensor, x: None, weight: None) -> Tensor:
+        return grad
 
 
 class Dense(NamedTuple):
     def forward(self, x: Tensor, weight: Tensor) -> Tensor:
         return x @ weight.t()
 
-    def backward(
-        self, grad: Tensor, x: Tensor, weight: Tensor, for_x: bool, for_weight: bool
-    ) -> Any:
-        return grad @ weight if for_x else None, grad.t() @ x if for_weight else None
+    def of_x(self, grad: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+        return grad @ weight
+
+    def of_weight(self, grad: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+        return grad.t() @ x
 
 
 class Convolution(NamedTuple):
@@ -55,12 +58,11 @@ class Convolution(NamedTuple):
     def forward(self, x: Tensor, weight: Tensor) -> Tensor:
         return channels_last(torch.convolution(x, weight, None, *self._geometry()))
 
-    def backward(
-        self, grad: Tensor, x: Tensor, weight: Tensor, for_x: bool, for_weight: bool
-    ) -> Any:
-        wanted = for_x, for_weight, False
-        gradients = torch.ops.aten.convolution_backward.default
-        return gradients(grad, x, weight, None, *self._geometry(), wanted)[:2]
+    def of_x(self, *operands: Tensor) -> Tensor:
+        return _conv_backward(*operands, None, *self._geometry(), (True, False, False))[0]
+
+    def of_weight(self, *operands: Tensor) -> Tensor:
+        return _conv_backward(*operands, None, *self._geometry(), (False, True, False))[1]
 
     def _geometry(self) -> tuple:
         return (2, 2), (1, 1), (1, 1), self.transposed, self.extra, 1
@@ -106,20 +108,22 @@ class _Layers(Function):
         if not torch.compiler.is_compiling():
             ctx.maybe_clear_saved_tensors()  # so that each layer's are freed once it is done
         grads: tuple = ()
-        for i in reversed(range(len(ctx.steps))):
-            product, slope, dropout = ctx.steps[i]
-            key, saved, bias, weight, x = (tape.pop() for _ in range(5))
-            for_weight, for_bias = needs[2 * i + 2 : 2 * i + 4]
-            changes, grad = slope != 1 or dropout > 0, channels_last(grad)
-            if changes or for_bias:
-                saved = grad if saved is None else saved
-                changed, of_bias = _activate_backward(
-                    grad, saved, bias, slope, dropout, key, for_bias
-                )
-                grad = changed if changes else grad
-            saved = changed = None
-            grad, of_weight = product.backward(grad, x, weight, i > 0 or needs[0], for_weight)
-            grads = of_weight, of_bias if for_bias else None, *grads
+        with Branches() as aside:
+            for i in reversed(range(len(ctx.steps))):
+                product, slope, dropout = ctx.steps[i]
+                key, saved, bias, weight, x = (tape.pop() for _ in range(5))
+                for_weight, for_bias = needs[2 * i + 2 : 2 * i + 4]
+                changes, grad = slope != 1 or dropout > 0, channels_last(grad)
+                if changes or for_bias:
+                    saved = grad if saved is None else saved
+                    changed, of_bias = _activate_backward(
+                        grad, saved, bias, slope, dropout, key, for_bias
+                    )
+                    grad = changed if changes else grad
+                saved = changed = None
+                of_weight = aside(product.of_weight, grad, x, weight) if for_weight else None
+                grad = product.of_x(grad, x, weight) if i > 0 or needs[0] else None
+                grads = of_weight, of_bias if for_bias else None, *grads
         return grad, None, *grads
 
 
