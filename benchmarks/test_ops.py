@@ -47,7 +47,7 @@ CASES = {
     "sample_fellows": Case(
         2, lambda f, g, n, t, *x: f.sample_fellows(*x, g, x[0].shape[1] // 2, n)[:4]
     ),
-    "compare_fellows": Case(1, lambda f, g, n, t, x: f.compare_fellows(x, g, 0.2, n)[:3]),
+    "compare_fellows": Case(1, lambda f, g, n, t, x: f.compare_fellows(x, g, 0.2, n)),
     "standardize": Case(1, lambda f, g, n, t, x: f.standardize(x, 0.03)),
     "pair_loss": Case(
         2,

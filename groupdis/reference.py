@@ -204,9 +204,7 @@ def compare_fellows(
     mean = group_mean(x, groups, num_groups, True)
     sizes = _group_sizes(x, groups, num_groups)[:, 0].index_select(0, groups)
     distance = (x - mean).square().sum(1) * (1 - 1 / sizes)
-    within = _mean(distance.detach()) / _moments(x.detach())[0].sum().clamp(min=1e-12)
-    product = _mean(torch.where(sizes > 1, (x * mean).sum(1), 0))
-    return mean, product, near * _mean((distance / near).log1p()), within
+    return mean, near * _mean((distance / near).log1p())
 
 
 def group_discrepancy(x: Tensor, groups: Tensor, sharpness: float) -> Tensor:

@@ -14,7 +14,7 @@ import click
 import groupdis
 from groupdis import commands, recipes
 
-TERMS = "instance_kl", "group_kl", "generator", "contrast", "spread", "discrepancy"
+TERMS = "instance_kl", "group_kl", "generator", "contrast", "spread", "discrepancy", "leak"
 ROWS: dict[str, dict[str, Any]] = {
     "default": {},
     **{f"no {term}": {"model": {"loss_weights": {term: 0}}} for term in TERMS},

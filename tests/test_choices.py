@@ -76,7 +76,7 @@ def test_the_discrepancy_yields_to_a_flow_in_large_groups(groups, flow, light):
     model.begin(source)
     share = (model.phases()[0](batch)["discrepancy"] / full).item()
     assert share == pytest.approx(0.05 if light else 1)
-    assert model.choices["discrepancy"][0] == ("light" if light else "full")
+    assert model.choices["pressure"][0] == ("light" if light else "full")
 
 
 def test_the_mask_keeps_a_wide_group_dimension_however_noisy():
@@ -113,7 +113,7 @@ def test_training_itself_chooses_the_flow_where_the_group_decides_the_instances(
     """Each group lights pixels of its own, so what varies in an image tells its group."""
     groups, pixels = torch.arange(5000) % 8, torch.zeros(5000, 8, 8)
     pixels[torch.arange(5000), groups] = 0.5 + torch.rand(5000, 1) / 2
-    arguments = {"loss_weights": {"discrepancy": 0}, "fit_swapper": False}
+    arguments = {"loss_weights": {"discrepancy": 0, "leak": 0}, "fit_swapper": False}
     model = train(pixels, groups, steps=500, hold_out="none", arguments=arguments)
     assert model.choices["flow"][0] == "on", model.choices
 

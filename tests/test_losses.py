@@ -46,6 +46,20 @@ def test_spread_draws_fellows_together_and_flattens_far_out():
     assert far == pytest.approx(math.log(1 + 100**2 / 2))
 
 
+def test_the_critic_finds_a_leak_and_the_leak_term_removes_it():
+    critic = losses.PairCritic(2, 2)
+
+    def critique(mix):
+        """The instance code is noise, and `mix` of the group code."""
+        traits = torch.randn(16, 2)[GROUPS]
+        return critic(torch.randn(64, 2) + mix * traits, traits, GROUPS)
+
+    start = torch.tensor(3.0)
+    assert descended(start, lambda mix: critique(mix).critic + 0 * mix, critic) == start
+    assert sum(critique(start).critic for _ in range(10)) / 10 < math.log(16) - 1
+    assert descended(start, lambda mix: sum(critique(mix)), critic, steps=300).abs() < 0.5
+
+
 def test_discrepancy_finds_a_leak_in_a_mean_or_a_spread_and_removes_it():
     groups, discrepancy = torch.arange(1200) // 100, losses.Discrepancy()
     own, traits = torch.randn(1200, 2), torch.randn(12, 2)[groups]

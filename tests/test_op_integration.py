@@ -123,7 +123,7 @@ def kernel_calls(device):
         "scale_": (x.clone(), 2 * one),
         "pair_loss": (x, y, groups, 1, 0.5, False, True, one, False, True),
         "compare_fellows": (x, groups, 0.2, -1),
-        "compare_fellows_backward": (y, one, None, x, index, 0.2),
+        "compare_fellows_backward": (y, one, x, index, 0.2),
         "standardize": (x, 0.1),
         "standardize_backward": (y, x, 0.1),
         "track_signal_": (*(row.exp() for row in z[:3]), x, y, [1, 3], 0.1, 0.5, 2.0),

@@ -115,12 +115,24 @@ struct BiasActivationBackward {
     const int64_t begin = row.index * kRowsPerSum, end = lesser(rows, begin + kRowsPerSum);
     row.each(width, [&](auto at) GD_LAMBDA {
       using V = typename decltype(at)::Value;
+      const V offset = activation.is_silu() ? at.load(bias) : V{};
       V total{};
-      for (int64_t i = begin; i < end; ++i) {
-        const V x = activation.is_silu() ? at.load(saved[i]) + at.load(bias) : at.load(saved[i]);
-        const V result = at.load(grad[i]) * (activation(x).slope * factor);
-        if (grad_in) at.store(grad_in[i], result);
-        total += result;
+      // A store might change what later rows read, so several rows are read before any is stored.
+      constexpr int kAhead = 4;
+      for (int64_t first = begin; first < end; first += kAhead) {
+        V xs[kAhead], grads[kAhead];
+        GD_UNROLL(4)
+        for (int k = 0; k < kAhead; ++k) {
+          const int64_t i = lesser(first + k, end - 1);
+          xs[k] = at.load(saved[i]), grads[k] = at.load(grad[i]);
+        }
+        GD_UNROLL(4)
+        for (int k = 0; k < kAhead; ++k) {
+          if (first + k >= end) break;
+          const V result = grads[k] * (activation(xs[k] + offset).slope * factor);
+          if (grad_in) at.store(grad_in[first + k], result);
+          total += result;
+        }
       }
       if (column_sums) at.store(column_sums[row.index], total);
     });
@@ -141,6 +153,20 @@ struct SumColumns {
       for (int64_t i = begin; i < end; ++i) total += at.load(in[i]);
       at.store(out[row.index], total);
     });
+  }
+};
+
+// A launch row sums one column. It needs an `at` of one column, as CUDA's is.
+template <class A, class Sum>
+struct SumColumn {
+  Matrix<const A> in;
+  Sum* out;
+  int64_t rows;
+
+  template <class Row>
+  GD_FN void operator()(const Row& row) const {
+    const A total = row.sum(rows, [&](auto at) GD_LAMBDA { return in[at.column][row.index]; });
+    if (row.leads()) out[row.index] = Sum(total);
   }
 };
 

@@ -18,8 +18,7 @@ Fellows<A> read_fellows(Call& call, const Tensor& x, const Tensor& mean, const T
 
 GD_ID_ERROR(CompareFellowsIdError, "groupdis.compare_fellows: group id out of range");
 
-// Returns the fellows' means, the batch's mean product and mean spread, the share of the variance
-// that lies within groups, and the index.
+// Returns the fellows' means, the batch's mean spread, and the index.
 inline std::vector<Tensor> compare_fellows(const Tensor& x, const Tensor& groups, double near,
                                            int64_t num_groups) {
   Call call(x);
@@ -27,30 +26,21 @@ inline std::vector<Tensor> compare_fellows(const Tensor& x, const Tensor& groups
     using A = decltype(type);
     const auto [rows, width] = matrix_shape(x);
     call.join<A, Indexing<CompareFellowsIdError>, Averaging<A>, DescribeRows<A>, CompareFellows<A>,
-              Means<A>, ShareOfVariance<A>>();
+              Means<A>>();
     const Tensor index = index_groups<CompareFellowsIdError>(call, groups, rows, num_groups);
     std::vector<Tensor> results{means_by_index(call, x, index, true)};
     const Fellows<A> fellows = read_fellows<A>(call, x, results[0], index, near);
-    A* distance = call.scratch<A>(1, 1).data;
-    const Means<A> means{call.scratch<A>(3, rows),
-                         rows,
-                         rows,
-                         {new_scalar<A>(call, results), new_scalar<A>(call, results), distance}};
-    call.reduce<A>(rows, width, 8, CompareFellows<A>{fellows, means.terms});
-    call.reduce<A>(3, rows, 1, means);
-    call.reduce<A>(
-        1, width, 3 * rows,
-        ShareOfVariance<A>{{fellows.x, rows}, width, distance, new_scalar<A>(call, results)});
+    const Means<A> means{call.scratch<A>(1, rows), rows, rows, {new_scalar<A>(call, results)}};
+    call.reduce<A>(rows, width, 6, CompareFellows<A>{fellows, means.terms[0]});
+    call.reduce<A>(1, rows, 1, means);
     results.push_back(index);
     return results;
   });
 }
 GD_OP(compare_fellows, "(Tensor x, Tensor groups, float near, SymInt num_groups) -> Tensor[]");
 
-inline Tensor compare_fellows_backward(const MaybeTensor& grad_mean,
-                                       const MaybeTensor& grad_product,
-                                       const MaybeTensor& grad_spread, const Tensor& x,
-                                       const Tensor& index, double near) {
+inline Tensor compare_fellows_backward(const MaybeTensor& grad_mean, const MaybeTensor& grad_spread,
+                                       const Tensor& x, const Tensor& index, double near) {
   Call call(x);
   return with_wide_type(x, [&](auto type) {
     using A = decltype(type);
@@ -62,7 +52,6 @@ inline Tensor compare_fellows_backward(const MaybeTensor& grad_mean,
     call.reduce<A>(rows, width, 8,
                    CompareFellowsBackward<A>{read_fellows<A>(call, x, mean, index, near),
                                              call.input<A>(grad_mean, rows, width),
-                                             call.flat<A>(grad_product, 1),
                                              call.flat<A>(grad_spread, 1), out, through});
     broadcast_means<A>(call, index, through, through, rows, width, true);
     call.map<A>(rows, width, 1, AddTo<A>{out, through, width});
@@ -70,7 +59,6 @@ inline Tensor compare_fellows_backward(const MaybeTensor& grad_mean,
   });
 }
 GD_OP(compare_fellows_backward,
-      "(Tensor? grad_mean, Tensor? grad_product, Tensor? grad_spread, Tensor x, Tensor index,"
-      " float near) -> Tensor");
+      "(Tensor? grad_mean, Tensor? grad_spread, Tensor x, Tensor index, float near) -> Tensor");
 
 }  // namespace groupdis

@@ -67,15 +67,19 @@ GD_OP(bias_activation_,
 template <class T>
 void sum_columns(Call& call, Matrix<Acc<T>> sums, int64_t rows, int64_t width, T* total) {
   using A = Acc<T>;
-  constexpr int64_t kRun = 128;
-  call.join<A, SumColumns<A, A>, SumColumns<A, T>>();
-  for (; rows > kRun; rows = ceil_div(rows, kRun)) {
+  // On a GPU, a thread's run of loads takes long, and many threads can share the last sum.
+  constexpr int64_t kRun = Call::kOnHost ? 128 : 16, kLast = Call::kOnHost ? kRun : 4096;
+  for (; rows > kLast; rows = ceil_div(rows, kRun)) {
     const Matrix<A> fewer = call.scratch<A>(ceil_div(rows, kRun), width);
     call.map<A>(ceil_div(rows, kRun), width, kRun,
                 SumColumns<A, A>{sums, fewer, rows, kRun, width});
     sums = fewer;
   }
-  call.map<A>(1, width, rows, SumColumns<A, T>{sums, {total, width}, rows, kRun, width});
+  if constexpr (Call::kOnHost) {
+    call.map<A>(1, width, rows, SumColumns<A, T>{sums, {total, width}, rows, kRun, width});
+  } else {
+    call.reduce<A>(width, rows, 1, SumColumn<A, T>{sums, total, rows});
+  }
 }
 
 // Returns the gradients of the input and of the bias. The first is empty if it equals `grad`, and

@@ -6,6 +6,7 @@ An image's *fellows* are the other images of its group in the batch.
 from groupdis.losses.adversary import AdversarialPrior
 from groupdis.losses.clustering import ClusterAgreement
 from groupdis.losses.contrast import GroupContrast, ViewContrast
+from groupdis.losses.critic import PairCritic
 from groupdis.losses.fellows import Discrepancy, Spread
 from groupdis.losses.kl import FellowsKL, GaussianKL, MixtureKL, PooledKL
 from groupdis.losses.ranks import whole_batch, whole_groups
@@ -19,6 +20,7 @@ __all__ = [
     "GaussianKL",
     "GroupContrast",
     "MixtureKL",
+    "PairCritic",
     "PooledKL",
     "ReconstructionLoss",
     "Spread",

@@ -32,7 +32,10 @@ from groupdis.ops._branches import Branches
 FLOW = Network(hidden=(128, 128), activation="silu")
 SWAPPER = Network(channels=(24, 48, 64), hidden=(256, 256), activation="silu")
 _MOST_SWAPPER_STEPS = 3000
-_LARGE_GROUP, _LIGHT = 500, 0.05  # images, and the share of the discrepancy that counts for them
+_LARGE_GROUP, _LIGHT = (
+    500,
+    0.05,
+)  # images, and the share of the terms against leaks that counts for them
 # The weights suit images of this many values. A sum over more would outweigh the other terms, and
 # one over fewer would pay for too few instance dimensions.
 _USUAL_VALUES = 4096
@@ -96,7 +99,8 @@ class GroupAAE(AdversarialModel):
         self.kl = losses.FellowsKL(group_dims)
         self.adversary = losses.AdversarialPrior(dims, as_network(discriminator))
         self.contrast, self.spread = losses.GroupContrast(), losses.Spread()
-        self.discrepancy, self.yields = losses.Discrepancy(), False
+        self.discrepancy, self.critic = losses.Discrepancy(), losses.PairCritic(*dims)
+        self.yields = False
         size = 1 if self.takes_vectors else prod(self.image_shape) / _USUAL_VALUES
         self.declare_losses(
             reconstruction=1.5 / max(1, size),
@@ -109,6 +113,8 @@ class GroupAAE(AdversarialModel):
             contrast=40,
             spread=Rising(60),
             discrepancy=Rising(700),
+            leak=Rising(15),
+            pair_critic=1,
         )
         self.maps.update({"mask": maps.Mask(*dims), "narrowing": maps.Narrowing(*dims)})
         self.maps["snap"] = maps.Snap(instance_dims)
@@ -144,12 +150,15 @@ class GroupAAE(AdversarialModel):
         with Branches() as aside:
             terms |= aside(self._prior_terms, judged)
             terms |= aside(self._group_terms, group, groups, count)
-            terms |= aside(self._instance_terms, instance, groups)
+            discrepancy = aside(self.discrepancy, instance, groups)
+            critique = aside(self.critic, instance, group, groups, count)
             if self.training and self.stochastic:
                 aside(self._mask.observe, *used)
             # Last, so that the decoder's backward pass finds its activations in the cache.
-            terms["reconstruction"] = self.reconstruction(self.decoder(drawn.z), batch.images)
-        return terms
+            reconstruction = self.reconstruction(self.decoder(drawn.z), batch.images)
+        leaks = {"discrepancy": discrepancy, "leak": critique.leak}
+        terms |= {name: _LIGHT * loss if self.yields else loss for name, loss in leaks.items()}
+        return terms | {"pair_critic": critique.critic, "reconstruction": reconstruction}
 
     def _prior_terms(self, z: Tensor) -> Losses:
         discriminator, generator = self.adversary(z, self.prior(z.shape[0]))
@@ -159,10 +168,6 @@ class GroupAAE(AdversarialModel):
         spread, of_group = self.spread(codes, groups, count)
         return {"contrast": self.contrast(codes, groups, of_group.mean), "spread": spread}
 
-    def _instance_terms(self, codes: Tensor, groups: Tensor) -> Losses:
-        discrepancy = self.discrepancy(codes, groups)
-        return {"discrepancy": _LIGHT * discrepancy if self.yields else discrepancy}
-
     def begin(self, source: Source) -> None:
         super().begin(source)
         assert isinstance(source, GroupSource)
@@ -171,11 +176,11 @@ class GroupAAE(AdversarialModel):
                 "separating the codes needs at least 2 groups of 2 members in a batch, "
                 f"got {source.groups_per_batch} of {source.members}; use a larger batch size"
             )
-        # Where the group decides what instances there can be, this term only distorts the code.
+        # Where the group decides what instances there can be, those terms only distort the code.
         flows = "flow" in self.maps and self.arguments["fit_flow"] is not False
         large = isinstance(source, GroupedImages) and source.sizes.median() >= _LARGE_GROUP
         self.yields = bool(flows and large and len(source) >= FEWEST_IMAGES)
-        self.choices["discrepancy"] = (
+        self.choices["pressure"] = (
             "light" if self.yields else "full",
             f"it is light where a flow can learn groups of {_LARGE_GROUP} images",
         )

@@ -35,9 +35,7 @@ class PairLoss(NamedTuple):
 
 class Fellows(NamedTuple):
     mean: Tensor  # (N, D): m, the mean of each row's fellows, or the row itself if it has none
-    product: Tensor  # the mean of x . m, where a row without fellows counts as 0
     spread: Tensor  # the mean of near * log(1 + d / near), with d = (1 - 1 / size) |x - m|^2
-    within: Tensor  # the share of the variance of x that lies within groups; no gradient
 
 
 def pair_loss(
@@ -79,7 +77,7 @@ def compare_fellows(
     """Compare each row of `x` (N, D) with the mean of its fellows in `groups` (N,).
 
     The spread grows as the squared distance up to about `near`, and beyond as its logarithm.
-    Everything comes back in at least float32.
+    Both come back in at least float32.
     """
     op = "compare_fellows"
     _checks.matrix(op, "x", x)
@@ -145,19 +143,18 @@ class _PairLoss(Function):
 class _Compare(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, groups: Tensor, near: float, num_groups: int) -> tuple:
-        mean, product, spread, within, index = _compare(x, groups, near, num_groups)
+        mean, spread, index = _compare(x, groups, near, num_groups)
         ctx.save_for_backward(x, index)
         ctx.near = near
-        ctx.mark_non_differentiable(within)
         ctx.set_materialize_grads(False)
-        return mean, product, spread, within
+        return mean, spread
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple:
         first_order_only("compare_fellows")
-        if all(grad is None for grad in grads[:3]):
+        if all(grad is None for grad in grads):
             return None, None, None, None
-        return _compare_backward(*grads[:3], *ctx.saved_tensors, ctx.near), None, None, None
+        return _compare_backward(*grads, *ctx.saved_tensors, ctx.near), None, None, None
 
 
 @register_fake(_pair_loss)
@@ -170,13 +167,7 @@ def _fake_pair_loss(queries: Tensor, *rest: Any) -> list[Tensor]:
 
 @register_fake(_compare)
 def _fake_compare_fellows(x: Tensor, groups: Tensor, near: float, num_groups: int) -> list[Tensor]:
-    return [
-        rows_like(x),
-        wide_empty(x),
-        wide_empty(x),
-        wide_empty(x),
-        group_index(groups, num_groups),
-    ]
+    return [rows_like(x), wide_empty(x), group_index(groups, num_groups)]
 
 
 @register_fake(_discrepancy)
@@ -186,7 +177,7 @@ def _fake_group_discrepancy(
     return wide_empty(x) if upstream is None else rows_like(x)
 
 
-register_fake(_compare_backward, lambda *arguments: rows_like(arguments[3]))
+register_fake(_compare_backward, lambda *arguments: rows_like(arguments[2]))
 
 
 def _cosine_case(groups: Tensor, num_groups: int | None, *codes: Tensor) -> PairLoss:
@@ -197,13 +188,7 @@ def _cosine_case(groups: Tensor, num_groups: int | None, *codes: Tensor) -> Pair
 
 _pair_case = partial(Case, heading="pair_loss", measures=1, quadratic=True, cancels=True)
 add_cases(
-    Case(
-        "compare_fellows",
-        1,
-        lambda g, n, x: compare_fellows(x, g, 0.7, n),
-        measures=1,
-        grouped=True,
-    ),
+    Case("compare_fellows", 1, lambda g, n, x: compare_fellows(x, g, 0.7, n), grouped=True),
     Case(
         "group_discrepancy",
         1,

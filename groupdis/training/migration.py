@@ -8,7 +8,6 @@ from pathlib import Path
 
 import safetensors
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from groupdis.data import Preparation
@@ -28,8 +27,8 @@ _RENAMED = {
     r"(^|/)active\.": r"\1maps.mask.",
     r"(^|/)flow\.": r"\1maps.flow.",
 }
-_DROPPED_LOSSES = "kinship", "leak", "pressure", "pair_critic"  # the last columns of a history
-_DROPPED_PARTS = re.compile(r"(^|/)(critic|pressure)(\.|$)")
+_DROPPED_LOSSES = {"kinship", "pressure"}
+_DROPPED_PARTS = re.compile(r"(^|/)pressure\.")
 _ADDED_PARTS = re.compile(r"(model/)?(maps\.snap|swapper)\.")
 
 
@@ -72,12 +71,13 @@ def _config_of_format_2(config: dict) -> dict:
 
 
 def _tensors_of_format_2(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """The default model's critic served only its training. One loss takes the place of four."""
+    """`discrepancy` takes the column of `kinship`, with zeros, and that of `pressure` goes."""
     kept = {name: x for name, x in tensors.items() if not _DROPPED_PARTS.search(name)}
     if len(kept) < len(tensors) and "history" in kept:
         for name in ("loss_sums", "history"):
             if kept[name].numel():
-                kept[name] = F.pad(kept[name][..., : -len(_DROPPED_LOSSES)], (0, 1))
+                *same, kinship, leak, _, critic = kept[name].unbind(-1)
+                kept[name] = torch.stack([*same, torch.zeros_like(kinship), leak, critic], dim=-1)
     return kept
 
 

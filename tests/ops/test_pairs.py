@@ -65,10 +65,7 @@ def test_fellows_on_paper(device):
     found = ops.compare_fellows(X.to(device), GROUPS.to(device), near=2)
     distances = [2 / 3 * 9, 0, 2 / 3 * 2.25, 2 / 3 * 20.25]
     assert found.mean[:, 0].tolist() == pytest.approx([4, 10, 3.5, 1.5])
-    assert found.product.item() == pytest.approx((4 + 7 + 9) / 4)
     assert found.spread.item() == pytest.approx(sum(2 * math.log1p(d / 2) for d in distances) / 4)
-    assert found.within.item() == pytest.approx(sum(distances) / 4 / 12.6875)
-    assert not found.within.requires_grad
 
 
 def test_sampling_from_fellows_on_paper(device):
