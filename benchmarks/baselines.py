@@ -3,6 +3,7 @@
 import copy
 import itertools
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +13,13 @@ from benchmarks.measure import DEVICE, Job
 from groupdis import Trainer, ops
 from groupdis.data import Feed
 from groupdis.nn.graph import Graphed
+
+
+def fastest_cudnn() -> AbstractContextManager:
+    """cuDNN may search for its best algorithms, repeatable or not. Float32 stays float32."""
+    if DEVICE.type != "cuda":
+        return nullcontext()
+    return torch.backends.cudnn.flags(True, benchmark=True, deterministic=False, allow_tf32=False)
 
 
 class AtItsBest:
@@ -46,10 +54,11 @@ class AtItsBest:
         self.steps = itertools.count()
 
     def _update(self) -> None:
-        for loss in self.losses:
-            loss().backward()
-            self.optimizer.step()
-            self.optimizer.zero_grad()
+        with fastest_cudnn():
+            for loss in self.losses:
+                loss().backward()
+                self.optimizer.step()
+                self.optimizer.zero_grad()
 
     def __call__(self) -> None:
         step = next(self.steps)

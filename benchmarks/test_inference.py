@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import Tensor, nn
 
+from benchmarks.baselines import fastest_cudnn
 from benchmarks.measure import DEVICE, Job, peak_bytes
 from benchmarks.workloads import workload
 from groupdis.nn import Dense, HalvingConv
@@ -76,9 +77,10 @@ def test_inference(call: str, name: str, count: int, race: Callable, row: Callab
     compiled = torch.compile(eager, fullgraph=True, dynamic=False, options={"freezing": True})
     ways, sizes = {"eager": eager, "compiled": compiled}, RUNS[: 1 if count == 1 else None]
     rivals = {f"{way} {size}": theirs(ways[way], size) for way in ways for size in sizes}
-    for rival in rivals.values():
-        torch.testing.assert_close(rival(), ours[call](), rtol=0, atol=1e-2)
-    time = race({"ours": ours[call], **rivals}, 41 if count == 1 else 3)
+    with fastest_cudnn():
+        for rival in rivals.values():
+            torch.testing.assert_close(rival(), ours[call](), rtol=0, atol=1e-2)
+        time = race({"ours": ours[call], **rivals}, 41 if count == 1 else 3)
     fastest = min(rivals, key=time.__getitem__)
     shown = {"ours": time["ours"]} | {w: min(time[f"{w} {size}"] for size in sizes) for w in ways}
     row(

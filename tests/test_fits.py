@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.neighbors import KNeighborsRegressor
 
 from groupdis import GroupAAE, maps, ops
 from groupdis.data import Digits, GroupedImages
@@ -22,11 +24,11 @@ def flow(device):
     return fitted(codes)
 
 
-def probe_of(targets):
+def probe_of(targets, kind=probes.mlp_probe):
     def probe(device):
         codes = torch.randn(300, 2, generator=torch.Generator().manual_seed(0))
         parts = (probes.Labelled(part.to(device), targets(part)) for part in codes.split(200))
-        return torch.tensor(probes.mlp_probe(*parts))
+        return torch.tensor(kind(*parts))
 
     return probe
 
@@ -44,6 +46,11 @@ def swapper(device):
     return model.swap(images[:4], images[4:8])
 
 
+SOLVED = [
+    probe_of(targets, kind)
+    for targets in (lambda x: (x.sum(1) > x[:, 0].square()).long(), torch.sin)
+    for kind in (probes.linear_probe, probes.neighbour_probe)
+]
 FITS = [flow, probe_of(lambda x: (x.prod(1) > 0).long()), probe_of(torch.sin), reader, swapper]
 
 
@@ -81,3 +88,26 @@ def test_replay_changes_nothing(fit, backend, monkeypatch):
         )
         assert torch.equal(fit("cpu"), expected)
     assert [graph.count for graph in graphs] == [30]
+
+
+def test_replay_changes_nothing_in_the_linear_probe(monkeypatch):
+    expected, graphs = SOLVED[0]("cpu"), []
+    monkeypatch.setattr(probes, "graphed", lambda *a: graphs.append(AsAGraph(*a)) or graphs[-1])
+    assert SOLVED[0]("cpu") == expected > 0.7
+    assert graphs[0].count > WARMUP_STEPS + 1
+
+
+@pytest.mark.parametrize("classes", [0, 7])
+def test_the_linear_and_neighbour_probes_agree_with_scikit_learn(classes, device):
+    codes = torch.randn(1400, 5)
+    codes = (codes - codes[:1000].mean(0)) / codes[:1000].std(0, correction=0)
+    targets = codes @ torch.randn(5, classes or 2) + torch.randn(1400, classes or 2)
+    targets = targets.argmax(1) if classes else targets
+    train, test = map(probes.Labelled, codes.to(device).split(1000), targets.split(1000))
+    peers = {probes.linear_probe: Ridge(), probes.neighbour_probe: KNeighborsRegressor(25)}
+    if classes:
+        peers = {probes.linear_probe: LogisticRegression(class_weight="balanced")}
+    for probe, peer in peers.items():
+        predicted = peer.fit(codes[:1000].numpy(), train.targets.numpy()).predict(codes[1000:])
+        expected = probes.score(test.targets, torch.tensor(predicted))
+        assert probe(train, test) == pytest.approx(expected, abs=5e-3 if classes else 1e-4)

@@ -9,7 +9,7 @@ from groupdis.data import Feed
 from groupdis.nn.graph import WARMUP_STEPS
 from tests.conftest import needs_gpu
 from tests.ops.cases import assert_near
-from tests.test_fits import FITS
+from tests.test_fits import FITS, SOLVED
 from tests.trainers import KINDS, same_weights, tiny, trained
 
 pytestmark = needs_gpu
@@ -40,6 +40,11 @@ def test_graphed_and_ungraphed_fits_agree(fit, monkeypatch):
     replayed = fit("cuda")
     monkeypatch.setattr("groupdis.nn.optimizer.graphed", lambda step, device: step)
     assert_near(replayed, fit("cuda"), 1e-2)
+
+
+@pytest.mark.parametrize("probe", SOLVED)
+def test_probes_agree_across_devices(probe):
+    assert_near(probe("cuda"), probe("cpu"), 1e-4)
 
 
 def test_codes_agree_across_devices():

@@ -147,6 +147,7 @@ def kernel_calls(device):
             None,
             None,
             False,
+            None,
         ),
     }
 

@@ -119,8 +119,8 @@ class Feed:
             """A batch holds one or more images for each label, in runs as long as the labels."""
             return part.unflatten(1, (-1, ranks, size // ranks))[:, :, rank].flatten(1, 2)
 
-        warps_and_colors = (None if part is None else own(part) for part in plan[2:])
-        return Plan(self.source.stored_rows[own(plan.rows)], own(plan.labels), *warps_and_colors)
+        changes = (None if part is None else own(part) for part in plan[2:])
+        return Plan(self.source.stored_rows[own(plan.rows)], own(plan.labels), *changes)
 
     def _upload(self, tensor: Tensor) -> Tensor:
         # PyTorch keeps pinned memory from reuse until the copy from it has finished.
@@ -136,7 +136,7 @@ class Feed:
             parts = (absent if p is None else self._upload(p).unbind() for p in self._host_plan)
             self._plan = list(zip(*parts, strict=True))
             self._block = block
-        index, planned_labels, maps, colors = self._plan[row]
+        index, planned_labels, maps, colors, exposures = self._plan[row]
         stored = self._images
         if not self._resident:
             stored = self._upload(stored.index_select(0, self._host_plan.rows[row]))
@@ -145,7 +145,7 @@ class Feed:
             torch.index_select(stored, 0, index, out=images)
         else:
             edge = self.source.repeats_edge
-            ops.gather_images(stored, index, maps, colors, images.dtype, images, edge)
+            ops.gather_images(stored, index, maps, colors, images.dtype, images, edge, exposures)
         if features is not None and (known := self.source.features) is not None:
             features.copy_(self._upload(known.index_select(0, self._host_plan.rows[row])))
         labels.copy_(planned_labels)

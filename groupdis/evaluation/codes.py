@@ -55,7 +55,7 @@ def score_codes(
 
     The verdicts leave out the rows marked in `trained`: by default, those outside a given `test`.
     Their groups count as seen, and so do `seen_groups`. Unseen groups decide, if there are any.
-    The MLP probes are trained on `device`.
+    The probes run on `device`.
     """
     named = {"z": instance} if group is None else {"instance": instance, "group": group}
     codes = {name: _as_codes(name, values) for name, values in named.items()}
