@@ -1,19 +1,25 @@
 """Train on DATA without each part of the default recipe in turn, and with other methods.
 
-Every row has the same networks and sees as many images. It is scored on groups that are held out of
-DATA, with the swapper left out, since that changes no code.
+Every row has the same networks and sees as many images. It is scored on a fifth of the groups,
+which it never saw. The swapper is left out, since that changes no code.
 """
 
 import copy
 import time
+from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
+from statistics import mean
 from typing import Any
 
 import click
+import torch
 
 import groupdis
 from groupdis import commands, recipes
+from groupdis.data import ImageSet
 
+FOLDS = 5
 TERMS = "instance_kl", "group_kl", "generator", "contrast", "spread", "discrepancy", "leak"
 ROWS: dict[str, dict[str, Any]] = {
     "default": {},
@@ -21,39 +27,66 @@ ROWS: dict[str, dict[str, Any]] = {
     "no augmentation": {"augment": False},
     **{method: {"preset": method} for method in ("mlvae", "gvae", "dcodr")},
 }
+Scores = dict[str, float]
+
+
+def split(images: ImageSet, fold: int) -> tuple[ImageSet, ImageSet]:
+    names, groups = images.require_groups().unique(return_inverse=True)
+    if len(names) < 2 * FOLDS:
+        raise ValueError(f"this needs {2 * FOLDS} groups, and {images.origin} has {len(names)}")
+    places = torch.randperm(len(names), generator=torch.Generator().manual_seed(1))
+    held = places[groups] % FOLDS == fold
+    return images.subset(~held), images.subset(held)
+
+
+def measured(
+    name: str, train: ImageSet, test: ImageSet, steps: int | None, seed: int
+) -> Iterator[tuple[str, Scores]]:
+    """Yield the row `name` and, after the default's, one without each of its maps."""
+
+    def scores(model: groupdis.models.Model) -> Scores:
+        found = groupdis.evaluate(model, train, test, progress=False).as_json()["scores"]
+        shown = ("psnr", "retrieval_map_group")
+        return {name: score for name, score in found.items() if "_from_" in name or name in shown}
+
+    usual = recipes.plan("aae", train)
+    how: dict[str, Any] = {
+        "steps": steps or usual.settings.steps,
+        "batch_size": usual.source.batch_size,
+        "augment": usual.choices["augment"][0] == "on",
+        "seed": seed,
+    } | ROWS[name]
+    if "preset" not in how:
+        how["model"] = how.get("model", {}) | {"fit_swapper": False}
+    start = time.perf_counter()
+    model = recipes.grouped(train, **how).fit(progress=False)
+    yield name, {"seconds": time.perf_counter() - start} | scores(model)
+    for part in model.maps if name == "default" else ():
+        (without := copy.deepcopy(model)).maps[part].use(False)
+        yield f"no {part}", scores(without)
 
 
 @click.command(help=__doc__)
 @click.argument("data", type=commands.PATH)
 @click.option("--only", multiple=True, type=click.Choice(list(ROWS)), help="Repeat for more.")
-@click.option("--steps", type=click.IntRange(1))
-@click.option("--seed", type=int, default=0)
+@click.option("--steps", type=commands.POSITIVE)
+@click.option(
+    "--folds",
+    type=click.IntRange(1, FOLDS),
+    default=1,
+    help="Average over so many runs, each with its own seed and held-out groups. [1]",
+)
 @commands.plain_errors
-def main(data: Path, only: tuple[str, ...], steps: int | None, seed: int) -> None:
-    train, test = groupdis.load_images(data).split(by="groups")
-    usual, table = recipes.plan("aae", train), {}
-    alike: dict[str, Any] = {
-        "steps": steps or usual.settings.steps,
-        "batch_size": usual.source.batch_size,
-        "augment": usual.choices["augment"][0] == "on",
-        "seed": seed,
-    }
-
-    def scores(model: groupdis.models.Model) -> dict[str, float]:
-        found = groupdis.evaluate(model, train, test, progress=False).scores
-        shown = ("psnr", "retrieval_map_group")
-        return {name: score for name, score in found.items() if "_from_" in name or name in shown}
-
+def main(data: Path, only: tuple[str, ...], steps: int | None, folds: int) -> None:
+    images, runs = groupdis.load_images(data), defaultdict(list)
     for name in only or ROWS:
-        how, start = alike | ROWS[name], time.perf_counter()
-        if "preset" not in how:
-            how["model"] = how.get("model", {}) | {"fit_swapper": False}
-        model = recipes.grouped(train, **how).fit(progress=False)
-        table[name] = {"seconds": time.perf_counter() - start} | scores(model)
-        for part in model.maps if name == "default" else ():
-            if model.maps[part].in_use:
-                (without := copy.deepcopy(model)).maps[part].use(False)
-                table[f"no {part}"] = scores(without)
+        for fold in range(folds):
+            for row, scores in measured(name, *split(images, fold), steps, fold):
+                runs[row].append(scores)
+    table = {
+        row: {key: mean(run[key] for run in each if key in run) for key in each[0]}
+        for row, each in runs.items()
+    }
     commands.table("recipe", table)
 
 

@@ -97,14 +97,9 @@ class Flow(CodeMap):
             cost = pull * weights * (mapped - instance).square()
             return (mapped.square() / 2 - log_volume + cost).sum() / _BATCH
 
-        self.couplings.requires_grad_(True)
-        try:
+        with self.learning("the instance code's flow"):
             made = descend(self, loss, steps, 3e-3, 0.01, dtype=job.dtype, plan=[pulls])
             list(progress_bar(job.progress, "evening out", steps, "step", iterable=made))
-        finally:
-            self.couplings.requires_grad_(False)
-        if not all(weight.isfinite().all() for weight in self.parameters()):
-            raise FloatingPointError("the instance code's flow diverged; try another seed")
         return f"evens out {int(used.sum())} dimensions"
 
     def _identity(self) -> nn.ModuleList:

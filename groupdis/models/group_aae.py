@@ -32,10 +32,8 @@ from groupdis.ops._branches import Branches
 FLOW = Network(hidden=(128, 128), activation="silu")
 SWAPPER = Network(channels=(24, 48, 64), hidden=(256, 256), activation="silu")
 _MOST_SWAPPER_STEPS = 3000
-_LARGE_GROUP, _LIGHT = (
-    500,
-    0.05,
-)  # images, and the share of the terms against leaks that counts for them
+_LARGE_GROUP = 500  # images
+_LIGHT = 0.05  # the share of the terms against leaks that counts for such groups
 # The weights suit images of this many values. A sum over more would outweigh the other terms, and
 # one over fewer would pay for too few instance dimensions.
 _USUAL_VALUES = 4096

@@ -51,13 +51,8 @@ def fit_swapper(
         return ops.likeness_loss(made, batch.images[other])
 
     swapper.reset()
-    swapper.requires_grad_(True)
-    try:
+    with swapper.learning("the swapper"):
         made = descend(swapper, loss, steps, 3e-3, 0.1, dtype=dtype, plan=[])
         for step in progress_bar(progress, "learning to swap", steps, "step", iterable=made):
             feed.load(step)
-    finally:
-        swapper.requires_grad_(False)
-    if not all(weight.isfinite().all() for weight in swapper.parameters()):
-        raise FloatingPointError("the swapper diverged; try another seed")
     swapper.use(True)
