@@ -315,14 +315,10 @@ def gather_images(
     colors: Tensor | None = None,
     dtype: torch.dtype = torch.float32,
     repeat_edge: bool = False,
-    exposures: Tensor | None = None,
 ) -> Tensor:
     batch = images.index_select(0, index).to(torch.promote_types(dtype, torch.float32)).div_(255)
     if maps is not None:
         batch = warp(batch, maps, repeat_edge)
-    if exposures is not None:
-        light = batch * exposures[:, None, None, None]
-        batch = light / (light + (1 - batch))
     if colors is not None:
         batch = batch * colors[:, :, None, None]
     return batch.to(dtype)

@@ -179,14 +179,3 @@ def test_a_failed_download_says_what_to_do(load, tmp_path, monkeypatch):
     monkeypatch.setattr("torchvision.datasets.mnist.download_and_extract_archive", offline)
     with pytest.raises(OSError, match=r"^Q?MNIST could not be downloaded .*no route.*--data"):
         load(tmp_path, download=True)
-
-
-@pytest.mark.parametrize("of_group", [True, False])
-def test_augmentation_changes_brightness_only_if_it_belongs_to_groups(of_group):
-    groups = torch.arange(800) // 20
-    levels = torch.rand(40)[groups] if of_group else torch.rand(800)
-    images = (40 + 170 * levels).byte().view(-1, 1, 1, 1).expand(-1, 1, 8, 8).contiguous()
-    source = data.GroupedImages(images, groups, 4, 5, vary=True)
-    exposures = source.plan(50, torch.Generator().manual_seed(0)).exposures.view(50, 4, 5)
-    assert (exposures == exposures[..., :1]).all()
-    assert exposures.log().std() > 0.8 if of_group else exposures.log().std() < 0.1

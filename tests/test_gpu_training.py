@@ -106,12 +106,13 @@ def test_the_host_does_not_wait_between_logs(kind):
 @pytest.mark.parametrize("resident", [True, False])
 def test_overlap_changes_nothing_when_either_stream_lags(kind, delayed, resident):
     settings = GPU | {"steps": 70}  # past the planning of new batches
-    trainer = tiny(kind, **settings)
+    trainer, plain = (tiny(kind, overlap=overlap, **settings) for overlap in (True, False))
     trainer.feed = Feed(trainer.source, "cuda", resident=resident)
     stream = trainer.feed.stream if delayed == "side" else torch.cuda.current_stream()
-    with trainer.running() as step:
-        for _ in range(70):
-            with torch.cuda.stream(stream):
-                torch.cuda._sleep(DELAY_CYCLES)
-            step()
-    assert same_weights(trainer.model, trained(kind, overlap=False, **settings))
+    for each in (trainer, plain):
+        with each.running() as step:
+            for _ in range(70):
+                with torch.cuda.stream(stream):
+                    torch.cuda._sleep(DELAY_CYCLES if each is trainer else 0)
+                step()
+    assert same_weights(trainer.model, plain.model)

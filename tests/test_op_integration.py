@@ -147,7 +147,6 @@ def kernel_calls(device):
             None,
             None,
             False,
-            None,
         ),
     }
 

@@ -39,7 +39,7 @@ class ConvolutionStack {
       const int64_t first = chunk * chunk_, count = lesser(chunk_, images_ - first);
       A* sums = sums_[thread];
       T *values = buffer(thread, 0), *spare = buffer(thread, 1);
-      surround(x.level, count, x.read(first, count, spare), nullptr, {}, values);
+      surround(x.level, count, read_run(x, first, count, spare), nullptr, {}, values);
       for (size_t i = 0; i < layers_.size(); ++i) {
         windows_[i].run(values, count, sums);
         const auto into = [&](T* target, bool bordered) {
@@ -48,7 +48,7 @@ class ConvolutionStack {
         if (i + 1 < layers_.size()) {
           into(values, true);
         } else {
-          out.write(first, count, spare, [&](T* target) { into(target, false); });
+          write_run(out, first, count, spare, [&](T* target) { into(target, false); });
         }
       }
     });
@@ -68,16 +68,17 @@ class ConvolutionStack {
       for (int64_t first = begin; first < end; first += chunk_) {
         const int64_t count = lesser(chunk_, end - first);
         const Layer& last = layers_.back();
-        surround(last.out, count, grad.read(first, count, below), saved(last, first),
+        surround(last.out, count, read_run(grad, first, count, below), saved(last, first),
                  last.activation, above);
         for (size_t i = layers_.size(); i-- > 0; std::swap(above, below)) {
           if (i > 0 || grad_x) windows_[i].run(above, count, sums);
           if (i > 0) {
             step_back(i, first, count, sums, values, below);
           } else {
-            if (grad_x) grad_x.write(first, count, below, [&](T* to) { store(count, sums, to); });
+            if (grad_x)
+              write_run(grad_x, first, count, below, [&](T* to) { store(count, sums, to); });
             if (!parameters) break;
-            surround(x.level, count, x.read(first, count, below), nullptr, {}, values);
+            surround(x.level, count, read_run(x, first, count, below), nullptr, {}, values);
           }
           T* spare = reinterpret_cast<T*>(sums);
           if (parameters) parameters->take(part, i, values, above, count, spare, first > begin);
@@ -130,7 +131,7 @@ class ConvolutionStack {
     auto* panels = reinterpret_cast<Sums<T>*>(call_.scratch<A>(starts.back(), kLanes<T>).data);
     share_range(layers_.size() - from, weights_, [&](int64_t begin, int64_t end) {
       for (size_t i = from + begin; i < from + end; ++i) {
-        windows_[i].pack(layers_[i].weight, panels + starts[i]);
+        windows_[i].pack(layers_[i].weight.data, panels + starts[i]);
       }
     });
   }
@@ -202,5 +203,36 @@ class ConvolutionStack {
   Matrix<A> sums_;
   Matrix<T> buffers_;
 };
+
+template <class T>
+void put_channels_last(Call& call, std::vector<ConvolutionLayer<T>>& layers) {
+  for (ConvolutionLayer<T>& layer : layers) {
+    Images<const T>& weight = layer.weight;
+    if (!weight.planar) continue;
+    const int64_t count = layer.small().channels;
+    T* spare = call.scratch<T>(count, weight.level.values()).data;
+    weight = {read_run(weight, 0, count, spare), weight.level};
+  }
+}
+
+template <class T>
+void convolutions_forward(Call& call, const Tensor& x, std::vector<ConvolutionLayer<T>>& layers,
+                          Images<const T> in, Images<T> result) {
+  put_channels_last(call, layers);
+  ConvolutionStack<T>(x, layers).forward(in, result);
+}
+
+// The parameters' gradients get their memory last, once the stack's buffers are free.
+template <class T, class MakeRoom>
+void convolutions_backward(Call& call, const Tensor& x, std::vector<ConvolutionLayer<T>>& layers,
+                           Images<const T> grad, Images<const T> in, Images<T> grad_x,
+                           bool for_parameters, const MakeRoom& make_room) {
+  put_channels_last(call, layers);
+  StackSums<T> sums(call);
+  ConvolutionStack<T>(x, layers).backward(grad, in, grad_x, for_parameters ? &sums : nullptr);
+  if (!for_parameters) return;
+  make_room();
+  sums.gather();
+}
 
 }  // namespace groupdis

@@ -9,19 +9,6 @@
 
 namespace groupdis {
 
-template <class T>
-struct ConvolutionLayer {
-  Level in, out;
-  const T *weight, *bias;
-  Activation<Acc<T>> activation;
-  T* saved;  // the activation's input, or null
-  T *grad_weight, *grad_bias;
-
-  bool doubles() const { return out.height > in.height; }
-  Level big() const { return doubles() ? out : in; }
-  Level small() const { return doubles() ? in : out; }
-};
-
 // One layer's sums: the weight's, transposed to (4, 4, C, D), and then the bias's along a line.
 // For bfloat16, a word pairs a pixel with the same one in the second half of the images.
 template <class T>

@@ -5,33 +5,9 @@
 
 #include "cpu/launch.h"
 #include "cpu/tile.h"
+#include "math/convolutions.h"
 
 namespace groupdis {
-
-// Where images lie in a buffer, with their channels last. Offsets count values.
-struct Layout {
-  int64_t origin, line, image;
-
-  int64_t at(int64_t n, int64_t y) const { return origin + n * image + y * line; }
-};
-
-// The size of the images between two layers.
-struct Level {
-  int64_t channels, height, width;
-
-  int64_t pixels() const { return height * width; }
-  int64_t line() const { return width * channels; }
-  int64_t values() const { return height * line(); }
-  Layout compact() const { return {0, line(), values()}; }
-
-  // With a border of zeros, which neighbouring lines and images have in common.
-  Layout bordered() const {
-    const int64_t wider = line() + channels;
-    return {wider + channels, wider, (height + 1) * wider};
-  }
-
-  int64_t bordered_size(int64_t images) const { return bordered().at(images, 0); }
-};
 
 // Calls body(image, y) for each line of `count` images, which cost about `cost` additions a value.
 template <class Body>
@@ -78,33 +54,25 @@ void reorder(Level level, const T* from, T* to) {
   level.channels == 3 ? copy(std::integral_constant<int64_t, 3>()) : copy(level.channels);
 }
 
-// A tensor's images, which lie either in planes or with their channels last.
+// Returns images [first, first + count) with their channels last, in `spare` if need be.
 template <class T>
-struct Images {
-  using Value = std::remove_const_t<T>;
-  T* data = nullptr;
-  Level level{};
-  bool planar = false;
-
-  explicit operator bool() const { return data != nullptr; }
-
-  // Returns images [first, first + count) with their channels last, in `spare` if need be.
-  const Value* read(int64_t first, int64_t count, Value* spare) const {
-    if (!planar) return data + first * level.values();
-    for (int64_t n = 0; n < count; ++n) {
-      reorder<false>(level, data + (first + n) * level.values(), spare + n * level.values());
-    }
-    return spare;
+const T* read_run(Images<const T> images, int64_t first, int64_t count, T* spare) {
+  const int64_t size = images.level.values();
+  if (!images.planar) return images.data + first * size;
+  for (int64_t n = 0; n < count; ++n) {
+    reorder<false>(images.level, images.data + (first + n) * size, spare + n * size);
   }
+  return spare;
+}
 
-  // Sets those images to what fill(buffer) writes with channels last.
-  template <class Fill>
-  void write(int64_t first, int64_t count, Value* spare, const Fill& fill) const {
-    fill(planar ? spare : data + first * level.values());
-    for (int64_t n = 0; planar && n < count; ++n) {
-      reorder<true>(level, spare + n * level.values(), data + (first + n) * level.values());
-    }
+// Sets those images to what fill(buffer) writes with channels last.
+template <class T, class Fill>
+void write_run(Images<T> images, int64_t first, int64_t count, T* spare, const Fill& fill) {
+  const int64_t size = images.level.values();
+  fill(images.planar ? spare : images.data + first * size);
+  for (int64_t n = 0; images.planar && n < count; ++n) {
+    reorder<true>(images.level, spare + n * size, images.data + (first + n) * size);
   }
-};
+}
 
 }  // namespace groupdis

@@ -1,4 +1,5 @@
 // The ops that run on the product tile. Each instruction set's library links this to kernels.cpp.
+#include "cpu/convolutions.h"
 #include "cpu/dense.h"
 
 namespace groupdis {

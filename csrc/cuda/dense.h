@@ -4,10 +4,8 @@
 
 #include <vector>
 
-#include "cuda/launch.h"
+#include "cuda/gradients.h"
 #include "math/dense.h"
-// The next header is written against the Launcher above.
-#include "ops/tensors.h"
 
 namespace groupdis {
 
@@ -16,23 +14,7 @@ auto with_product_type(const Tensor& tensor, const Body& body) {
   return with_float_type(tensor, body);
 }
 
-// This many threads share the terms of each sum. In packs, that is a cache line of a weight's row.
-constexpr int kSumTeam = 8, kSumTeams = kMostThreads / kSumTeam;
-
-// A block calls finish(at, the sum of term(at, k) over k below `depth`) for columns [0, width).
-template <class A, int kPack, class Term, class Finish>
-__device__ __forceinline__ void sum_down(int64_t depth, int64_t width, Packing<kPack> packing,
-                                         const Term& term, const Finish& finish) {
-  const int member = threadIdx.x % kSumTeam, team = threadIdx.x / kSumTeam;
-  CudaRow<A, kPack>{0, team, kSumTeams, 1, packing.aligned}.each(width, [&](auto at) {
-    using V = typename decltype(at)::Value;
-    V sum{};
-    GD_UNROLL(4)
-    for (int64_t k = member; k < depth; k += kSumTeam) sum += term(at, k);
-    sum = warp_merge(sum, kSumTeam, [](V a, V b) { return a + b; });
-    if (member == 0) finish(at, sum);
-  });
-}
+constexpr int kSumTeams = kMostThreads / kSumTeam;
 
 template <class T>
 struct LayerStage {
@@ -40,19 +22,30 @@ struct LayerStage {
   PackingOf<T> packing;
 };
 
+// A team makes as many outputs at a time as it has members, so that their loads overlap.
 template <class T>
 struct LayerForward : LayerStage<T> {
   template <class Row>
   __device__ __forceinline__ void operator()(const Row& row) const {
     using A = Acc<T>;
     const DenseLayer<T> layer = this->layer;
-    const CudaRow<A, PackingOf<T>::kColumns> terms{0, row.first % kSumTeam, kSumTeam, kSumTeam,
+    const int member = row.first % kSumTeam;
+    const CudaRow<A, PackingOf<T>::kColumns> terms{0, member, kSumTeam, kSumTeam,
                                                    this->packing.aligned};
-    for (int64_t output = row.first / kSumTeam; output < layer.outputs; output += kSumTeams) {
-      const A sum = terms.sum(layer.inputs, [&](auto at) {
-        return at.load(layer.in[row.index]) * at.load(layer.weight[output]);
+    for (int64_t first = row.first - member; first < layer.outputs; first += kMostThreads) {
+      A sums[kSumTeam] = {};
+      terms.each(layer.inputs, [&](auto at) {
+        const auto x = at.load(layer.in[row.index]);
+        GD_UNROLL(8)
+        for (int i = 0; i < kSumTeam; ++i) {
+          const T* weights = layer.weight[lesser(first + i, layer.outputs - 1)];
+          sums[i] += folded(x * at.load(weights), [](A a, A b) { return a + b; });
+        }
       });
-      if (terms.leads()) layer.finish(row.index, 0, Lane<A>{output}, sum);
+      deal_sums<kSumTeam>(sums, team_mask(kSumTeam));
+      if (first + member < layer.outputs) {
+        layer.finish(row.index, 0, Lane<A>{first + member}, sums[0]);
+      }
     }
   }
 };
@@ -63,34 +56,24 @@ struct LayerBackward : LayerStage<T> {
   __device__ __forceinline__ void operator()(const Row& row) const {
     using A = Acc<T>;
     const DenseLayer<T> layer = this->layer;
-    sum_down<A>(
-        layer.outputs, layer.inputs, this->packing,
-        [&](auto at, int64_t k) { return A(layer.grad[row.index][k]) * at.load(layer.weight[k]); },
-        [&](auto at, auto sum) { layer.finish_backward(row.index, 0, at, sum); });
-  }
-};
-
-// Launch row j makes the gradients of the layer's output j.
-template <class T>
-struct LayerGradients : LayerStage<T> {
-  int64_t rows;
-
-  template <class Row>
-  __device__ __forceinline__ void operator()(const Row& row) const {
-    using A = Acc<T>;
-    const DenseLayer<T> layer = this->layer;
-    const auto grad = [&](auto, int64_t n) { return A(layer.grad[n][row.index]); };
-    sum_down<A>(
-        rows, layer.inputs, this->packing,
-        [&](auto at, int64_t n) { return grad(at, n) * at.load(layer.in[n]); },
-        [&](auto at, auto sum) { at.store(layer.grad_weight[row.index], sum); });
-    sum_down<A>(rows, 1, Packing<1>{}, grad,
-                [&](auto at, A sum) { at.store(layer.grad_bias + row.index, sum); });
+    const int member = row.first % kSumTeam;
+    const CudaRow<A, PackingOf<T>::kColumns> columns{0, row.first / kSumTeam, kSumTeams, 1,
+                                                     this->packing.aligned};
+    columns.each(layer.inputs, [&](auto at) {
+      using V = typename decltype(at)::Value;
+      V sum{};
+      GD_UNROLL(8)
+      for (int32_t k = member; k < int32_t(layer.outputs); k += kSumTeam) {
+        sum += A(layer.grad[row.index][k]) * at.load(layer.weight[k]);
+      }
+      sum = warp_merge(sum, kSumTeam, [](V a, V b) { return a + b; });
+      if (member == 0) layer.finish_backward(row.index, 0, at, sum);
+    });
   }
 };
 
 template <class T>
-using DenseKernels = Kernels<LayerForward<T>, LayerBackward<T>, LayerGradients<T>>;
+using DenseKernels = Kernels<LayerForward<T>, LayerBackward<T>>;
 
 template <class T>
 void drop(Call& call, const DenseLayer<T>& layer, Matrix<T> values, int64_t rows) {
@@ -119,11 +102,12 @@ void dense_backward(Call& call, const std::vector<DenseLayer<T>>& layers, int64_
 
 template <class T>
 void dense_gradients(Call& call, const std::vector<DenseLayer<T>>& layers, int64_t rows) {
-  call.flush();  // each block of these reads all rows
+  GradientStack<T> gradients(call, rows);
   for (const DenseLayer<T>& layer : layers) {
-    const auto packing = packs_of<T>(layer.in, layer.grad_weight);
-    call.by_blocks(layer.outputs, LayerGradients<T>{{layer, packing}, rows});
+    gradients.add({planes_of(layer.grad, layer.outputs), planes_of(layer.in, layer.inputs), false,
+                   0, layer.grad_weight.data, layer.grad_bias});
   }
+  gradients.launch();
 }
 
 }  // namespace groupdis

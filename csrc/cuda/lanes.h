@@ -101,7 +101,12 @@ struct PackedLanes {
     const Raw<T> raw = *reinterpret_cast<const Raw<T>*>(row + column);
     return gathered([&](int i) {
       const int bit = i * 8 * sizeof(T);
-      return A(reinterpret<T>(Word<T>(raw.words[bit / 32] >> bit % 32)));
+      const uint32_t word = raw.words[bit / 32];
+      if constexpr (std::is_same_v<T, BFloat16>) {  // in one instruction, where nvcc takes two
+        return reinterpret<A>(bit % 32 ? word & 0xffff0000 : word << 16);
+      } else {
+        return A(reinterpret<T>(Word<T>(word >> bit % 32)));
+      }
     });
   }
 

@@ -82,6 +82,13 @@ class Launcher {
     STD_TORCH_CHECK(joiner_.takes(stream_, rows, 1, 1, kernel), "groupdis: an unlisted kernel");
   }
 
+  // Launches a kernel that is written for CUDA alone.
+  template <class Job>
+  void run(void (*kernel)(Job), dim3 grid, unsigned threads, const Job& job) const {
+    flush();
+    stream_.launch(kernel, grid, threads, job);
+  }
+
   // Launches the kernels that are waiting.
   void flush() const { joiner_.flush(stream_); }
 

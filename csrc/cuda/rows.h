@@ -17,10 +17,15 @@ __device__ __forceinline__ Pair<V> exchanged(unsigned members, Pair<V> value, in
   return {exchanged(members, value.low, distance), exchanged(members, value.high, distance)};
 }
 
+// The threads of this one's team, within its warp.
+__device__ __forceinline__ unsigned team_mask(int team) {
+  return (~0u >> (kWarp - team)) << (threadIdx.x % kWarp & -team);
+}
+
 // Merges the values of a team within a warp, in a fixed order. Every member must call it.
 template <class V, class Merge>
 __device__ __forceinline__ V warp_merge(V value, int team, const Merge& merge) {
-  const unsigned members = (~0u >> (kWarp - team)) << (threadIdx.x % kWarp & -team);
+  const unsigned members = team_mask(team);
   for (int distance = team / 2; distance > 0; distance /= 2) {
     value = merge(value, exchanged(members, value, distance));
   }
@@ -81,6 +86,7 @@ struct CudaRow {
     return result;
   }
 
+  GD_FN Lane<A> column(int64_t number) const { return {number}; }
   GD_FN bool leads() const { return first == 0; }
   GD_FN void expect(const void*, int64_t) const {}  // other warps hide the wait
 };

@@ -1,4 +1,4 @@
-// Builds a training batch from uint8 images in one pass: gather, warp, expose, colour, convert.
+// Builds a training batch from uint8 images in one pass: gather, warp, colour, convert.
 // A launch row is one image of the batch, and its columns are the pixels of a plane.
 #pragma once
 
@@ -10,9 +10,8 @@ template <class T>
 struct Batch {
   const uint8_t* images;  // (count, channels, height, width)
   const int64_t* index;
-  const float* exposures;  // (batch), or null
-  const float* colors;     // (batch, out_channels), or null
-  T* out;                  // (batch, out_channels, height, width)
+  const float* colors;  // (batch, out_channels), or null
+  T* out;               // (batch, out_channels, height, width)
   int64_t channels, out_channels;
   int32_t height, width;
 
@@ -24,13 +23,7 @@ struct Batch {
     const uint8_t* image = images + index[i] * channels * pixels();
     typename At::Value value{};
     for (int64_t c = 0; c < out_channels; ++c) {
-      if (c < channels) {
-        value = read(image + c * pixels()) / 255;
-        if (exposures) {
-          const auto light = value * Acc<T>(exposures[i]);
-          value = light / (light + (1 - value));
-        }
-      }
+      if (c < channels) value = read(image + c * pixels()) / 255;
       const int64_t plane = i * out_channels + c;
       at.store(out + plane * pixels(), colors ? value * Acc<T>(colors[plane]) : value);
     }

@@ -1,4 +1,4 @@
-// Statistics of each column over a batch. A batch is short, so one launch row walks down all of it.
+// Statistics of each column over a batch.
 #pragma once
 
 #include "math/functions.h"
@@ -10,81 +10,118 @@ struct Moments {
   V mean, variance;
 };
 
-template <class A>
-struct Columns {
-  Matrix<const A> x;
+// Some columns `at` of a matrix, and the way down its rows. On the CPU, one launch row walks down
+// all columns. On CUDA, a launch row is a column, whose rows its team shares.
+template <bool kShared, class Row, class At>
+struct Down {
+  using Value = typename At::Value;
+  const Row& row;
+  At at;
   int64_t rows;
 
-  template <class At, class Term>
-  GD_FN auto average(At at, const Term& term) const {
-    return sum_rows(at, rows, term) / A(greater(rows, 1));
+  template <class Term>
+  GD_FN Value average(const Term& term) const {
+    const Element<Value> count = greater(rows, 1);
+    if constexpr (kShared) {
+      return row.sum(rows, [&](auto i) GD_LAMBDA { return term(i.column); }) / count;
+    } else {
+      return sum_rows(at, rows, term) / count;
+    }
   }
 
-  template <class At>
-  GD_FN Moments<typename At::Value> moments(At at) const {
-    const auto mean = average(at, [&](int64_t i) GD_LAMBDA { return at.load(x[i]); });
-    return {mean, average(at, [&](int64_t i) GD_LAMBDA {
+  template <class Body>
+  GD_FN void each(const Body& body) const {
+    if constexpr (kShared) {
+      row.each(rows, [&](auto i) GD_LAMBDA { body(i.column); });
+    } else {
+      for (int64_t i = 0; i < rows; ++i) body(i);
+    }
+  }
+
+  template <class A>
+  GD_FN Moments<Value> moments(Matrix<const A> x) const {
+    const auto mean = average([&](int64_t i) GD_LAMBDA { return at.load(x[i]); });
+    return {mean, average([&](int64_t i) GD_LAMBDA {
               const auto offset = at.load(x[i]) - mean;
               return offset * offset;
             })};
   }
 };
 
-// out = (x - mean) / sqrt(variance + epsilon) or, given the gradient of that, the gradient of x.
-template <class A>
-struct Standardize {
-  Columns<A> columns;
-  int64_t width;
-  A epsilon;
-  Matrix<const A> grad;
-  Matrix<A> out;
+// Runs rule(down) on all columns.
+template <bool kShared, class Rule>
+struct ByColumn {
+  Rule rule;
+  int64_t rows, width;
 
   template <class Row>
   GD_FN void operator()(const Row& row) const {
-    row.each(width, [&](auto at) GD_LAMBDA {
-      const auto moments = columns.moments(at);
-      const auto scale = 1 / square_root(moments.variance + epsilon);
-      const auto y = [&](int64_t i)
-                         GD_LAMBDA { return (at.load(columns.x[i]) - moments.mean) * scale; };
-      if (!grad) {
-        for (int64_t i = 0; i < columns.rows; ++i) at.store(out[i], y(i));
-        return;
-      }
-      const auto g = [&](int64_t i) GD_LAMBDA { return at.load(grad[i]); };
-      const auto shift = columns.average(at, g);
-      const auto along = columns.average(at, [&](int64_t i) GD_LAMBDA { return g(i) * y(i); });
-      for (int64_t i = 0; i < columns.rows; ++i) {
-        at.store(out[i], (g(i) - shift - y(i) * along) * scale);
-      }
-    });
+    const auto run = [&](auto at)
+                         GD_LAMBDA { rule(Down<kShared, Row, decltype(at)>{row, at, rows}); };
+    if constexpr (kShared) {
+      run(row.column(row.index));
+    } else {
+      row.each(width, run);
+    }
   }
 };
 
-// For one code: moves `signal` toward the variance of mu and `noise` toward the mean of
-// exp(logvar), and marks the columns whose ratio of the two is `share` of the best, or `enough`.
+// out = (x - mean) / sqrt(variance + epsilon) or, given the gradient of that, the gradient of x.
+template <class A>
+struct Standardize {
+  Matrix<const A> x, grad;
+  A epsilon;
+  Matrix<A> out;
+
+  template <class Columns>
+  GD_FN void operator()(const Columns& down) const {
+    const auto at = down.at;
+    const auto moments = down.moments(x);
+    const auto scale = 1 / square_root(moments.variance + epsilon);
+    const auto y = [&](int64_t i) GD_LAMBDA { return (at.load(x[i]) - moments.mean) * scale; };
+    if (!grad) return down.each([&](int64_t i) GD_LAMBDA { at.store(out[i], y(i)); });
+    const auto g = [&](int64_t i) GD_LAMBDA { return at.load(grad[i]); };
+    const auto shift = down.average(g);
+    const auto along = down.average([&](int64_t i) GD_LAMBDA { return g(i) * y(i); });
+    down.each([&](int64_t i)
+                  GD_LAMBDA { at.store(out[i], (g(i) - shift - y(i) * along) * scale); });
+  }
+};
+
+// Moves `signal` toward the variance of mu, and `noise` toward the mean of exp(logvar).
 template <class A>
 struct TrackSignal {
-  Columns<A> mu;
-  Matrix<const A> logvar;
+  Matrix<const A> mu, logvar;
+  A rate;
+  A *signal, *noise;
+
+  template <class Columns>
+  GD_FN void operator()(const Columns& down) const {
+    const auto at = down.at;
+    const auto strong = down.moments(mu).variance;
+    const auto weak =
+        down.average([&](int64_t i) GD_LAMBDA { return exponential(at.load(logvar[i])); });
+    if (!down.row.leads()) return;
+    at.store(signal, at.load(signal) + rate * (strong - at.load(signal)));
+    at.store(noise, at.load(noise) + rate * (weak - at.load(noise)));
+  }
+};
+
+// For one code: marks the columns whose signal over noise is `share` of the best, or `enough`.
+template <class A>
+struct MarkSignal {
+  const A *signal, *noise;
   int64_t width;
-  A rate, share, enough;
-  A *signal, *noise, *mask;
+  A share, enough;
+  A* mask;
 
   template <class Row>
   GD_FN void operator()(const Row& row) const {
-    const A best = row.largest(width, [&](auto at) GD_LAMBDA {
-      const auto variance =
-          mu.average(at, [&](int64_t i) GD_LAMBDA { return exponential(at.load(logvar[i])); });
-      const auto strong = at.load(signal) + rate * (mu.moments(at).variance - at.load(signal));
-      const auto weak = at.load(noise) + rate * (variance - at.load(noise));
-      at.store(signal, strong);
-      at.store(noise, weak);
-      return strong / weak;
-    });
-    const A limit = at_most(share * best, enough);
+    const auto ratio = [&](auto at) GD_LAMBDA { return at.load(signal) / at.load(noise); };
+    const A limit = at_most(share * row.largest(width, ratio), enough);
     row.each(width, [&](auto at) GD_LAMBDA {
       using V = typename decltype(at)::Value;
-      at.store(mask, choose(limit <= at.load(signal) / at.load(noise), splat<V>(1), V{}));
+      at.store(mask, choose(limit <= ratio(at), splat<V>(1), V{}));
     });
   }
 };

@@ -8,8 +8,7 @@ namespace groupdis {
 GD_ID_ERROR(GatherImagesIdError, "groupdis.gather_images: index out of range");
 
 inline void gather_images_(const Tensor& out, const Tensor& images, const Tensor& index,
-                           const MaybeTensor& maps, const MaybeTensor& colors, bool repeats_edge,
-                           const MaybeTensor& exposures) {
+                           const MaybeTensor& maps, const MaybeTensor& colors, bool repeats_edge) {
   STD_TORCH_CHECK(out.dim() == 4 && images.dim() == 4 && out.is_contiguous(),
                   "groupdis: wrong shape or layout");
   const int64_t count = out.size(0), channels = images.size(1), out_channels = out.size(1);
@@ -25,7 +24,6 @@ inline void gather_images_(const Tensor& out, const Tensor& images, const Tensor
     using T = decltype(type);
     const Batch<T> batch{call.flat<uint8_t>(images, images.numel()),
                          rows,
-                         call.flat<float>(exposures, count),
                          call.flat<float>(colors, count * out_channels),
                          call.dense<T>(out, count * out_channels * pixels),
                          channels,
@@ -42,6 +40,6 @@ inline void gather_images_(const Tensor& out, const Tensor& images, const Tensor
 }
 GD_OP(gather_images_,
       "(Tensor(a!) out, Tensor images, Tensor index, Tensor? maps, Tensor? colors,"
-      " bool repeats_edge, Tensor? exposures) -> ()");
+      " bool repeats_edge) -> ()");
 
 }  // namespace groupdis

@@ -5,15 +5,22 @@
 
 namespace groupdis {
 
+template <class A, class Rule>
+void by_column(Call& call, int64_t rows, int64_t width, int64_t cost, const Rule& rule) {
+  const ByColumn<!Call::kOnHost, Rule> kernel{rule, rows, width};
+  if (Call::kOnHost) return call.map<A>(1, width, cost * rows, kernel);
+  call.reduce<A>(width, rows, cost, kernel);
+}
+
 inline Tensor standardized(const Tensor& x, double epsilon, const MaybeTensor& grad) {
   Call call(x);
   return with_wide_type(x, [&](auto type) {
     using A = decltype(type);
     const auto [rows, width] = matrix_shape(x);
     const Output<A> out(call, rows, width);
-    const Columns<A> columns{call.input<A>(x, rows, width), rows};
-    call.map<A>(1, width, 4 * rows,
-                Standardize<A>{columns, width, A(epsilon), call.input<A>(grad, rows, width), out});
+    const Matrix<const A> values = call.input<A>(x, rows, width);
+    by_column<A>(call, rows, width, 4,
+                 Standardize<A>{values, call.input<A>(grad, rows, width), A(epsilon), out});
     return out.tensor;
   });
 }
@@ -37,20 +44,14 @@ inline void track_signal_(const Tensor& signal, const Tensor& noise, const Tenso
     std::tie(rows, width) = matrix_shape(mu);
     const Matrix<const A> means = call.input<A>(mu, rows, width);
     const Matrix<const A> logvars = call.input<A>(logvar, rows, width);
-    call.join<A, TrackSignal<A>>();
+    A *strong = call.dense<A>(signal, width), *weak = call.dense<A>(noise, width);
+    by_column<A>(call, rows, width, 12, TrackSignal<A>{means, logvars, A(rate), strong, weak});
+    call.join<A, MarkSignal<A>>();
     for (const int64_t size : sizes) {
       STD_TORCH_CHECK(0 <= size && size <= width - first, "groupdis: wrong sizes");
-      const auto part = [&](const Tensor& state) { return call.dense<A>(state, width) + first; };
-      call.reduce<A>(1, size, 12 * rows,
-                     TrackSignal<A>{{means.from_column(first), rows},
-                                    logvars.from_column(first),
-                                    size,
-                                    A(rate),
-                                    A(share),
-                                    A(enough),
-                                    part(signal),
-                                    part(noise),
-                                    part(mask)});
+      call.reduce<A>(1, size, 4,
+                     MarkSignal<A>{strong + first, weak + first, size, A(share), A(enough),
+                                   call.dense<A>(mask, width) + first});
       first += size;
     }
   });

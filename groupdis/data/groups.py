@@ -11,8 +11,6 @@ from groupdis.data.source import GroupBatch, Images, Plan, Source, labels_for, p
 
 AnyGroups = TypeVar("AnyGroups", bound="GroupSource")
 
-_RUN_VALUES = 1 << 22
-
 
 def random_colors(*shape: int, generator: torch.Generator | None = None) -> Tensor:
     """Draw RGB colours (*shape, 3) uniformly from [0.2, 1]^3."""
@@ -44,21 +42,6 @@ def require_usable(groups: Tensor, origin: str = "the data") -> Tensor:
             f"every group in {origin} has one image, so nothing shows what a group shares"
         )
     return sizes
-
-
-def _tones(images: Tensor, rows: Tensor, sizes: Tensor) -> Tensor:
-    """Return how much lighter each group is than the rest, in log odds. `rows` go group by group.
-
-    Whatever the differences within groups can account for is left out. So where brightness belongs
-    to single images, all tones are near 0, and augmentation does not blur it.
-    """
-    runs = rows.split(max(1, _RUN_VALUES // images[0].numel()))
-    means = torch.cat([images[run].flatten(1).float().mean(1).cpu() for run in runs])
-    each = ((means + 1) / 257).logit()
-    tones = torch.zeros(len(sizes)).index_add_(0, torch.repeat_interleave(sizes), each) / sizes
-    within = (each - tones.repeat_interleave(sizes)).square().sum() / (len(rows) - len(sizes))
-    between = (tones.var() - (within / sizes).mean()).clamp(min=0)
-    return ((tones - tones.mean()) * between / (between + within / sizes)).nan_to_num()
 
 
 class GroupSource(Source):
@@ -95,8 +78,7 @@ class GroupedImages(GroupSource):
     Every group is equally likely, and appears at most once in a batch. One with fewer than
     `members` images repeats them. Groups of one image would teach the group code to describe single
     images, so they fill at most an eighth of a batch. With `vary`, all members of a group are
-    mirrored and warped alike at random, and made as light as another group is. That makes many
-    groups out of few.
+    mirrored and warped alike at random, which makes many groups out of few.
     """
 
     repeats_edge = True  # a black border would show the warp, and so the group
@@ -119,10 +101,6 @@ class GroupedImages(GroupSource):
         self.lone = lone if 8 * lone > len(sizes) else 0  # those that are drawn apart
         self.most_groups = len(sizes) - self.lone + bool(self.lone)
         self.groups_per_batch = min(groups_per_batch, self.most_groups)
-        if vary:
-            if self.images.ndim != 4:
-                raise ValueError("vary warps images, so it cannot be used on vectors")
-            self._tones = _tones(self.images, self.stored_rows[self.order], sizes)[lone_last]
 
     @property
     def changes_images(self) -> bool:  # type: ignore[override]
@@ -139,14 +117,9 @@ class GroupedImages(GroupSource):
             self.sizes[groups], self.members, generator
         )
         plan = Plan(self.order[positions.flatten(1)], self._labels(steps))
-        if not self.vary:
-            return plan
-        others = torch.randint(len(self.sizes), groups.shape, generator=generator)
-        exposures = (self._tones[others] - self._tones[groups]).exp()
-        plan = plan._replace(exposures=exposures.repeat_interleave(self.members, 1))
-        return self._warped(plan, generator)
+        return self._varied(plan, generator) if self.vary else plan
 
-    def _warped(self, plan: Plan, generator: torch.Generator) -> Plan:
+    def _varied(self, plan: Plan, generator: torch.Generator) -> Plan:
         (height, width), shape = self.image_shape[1:], (len(plan.rows), self.groups_per_batch)
         reach = 0.03 * torch.tensor([[1, 1, width / 2], [1, 1, height / 2]])
         maps = torch.eye(2, 3) + reach * torch.randn(*shape, 2, 3, generator=generator)

@@ -43,13 +43,12 @@ Batch = GroupBatch | TransitionBatch | ImageBatch
 
 
 class Plan(NamedTuple):
-    """Labels, and the index, maps, colours and exposures for `ops.gather_images`, step by step."""
+    """Labels, and the index, maps and colours for `ops.gather_images`, step by step."""
 
     rows: Tensor
     labels: Tensor
     maps: Tensor | None = None
     colors: Tensor | None = None
-    exposures: Tensor | None = None
 
 
 class Source(ABC):
@@ -115,9 +114,7 @@ class Source(ABC):
         """Return a digest of the images and of how they are batched, to tell if they changed."""
         digest = hashlib.sha256(self.images.cpu().numpy().data)
         digest.update(type(self).__name__.encode())
-        for name, value in sorted(vars(self).items()):
-            if name.startswith("_"):  # it follows from the rest
-                continue
+        for _, value in sorted(vars(self).items()):
             if (
                 isinstance(value, Tensor)
                 and value is not self.images

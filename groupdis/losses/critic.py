@@ -7,8 +7,10 @@ from torch import Tensor, nn
 
 from groupdis import ops
 from groupdis.nn import MLP, Network
+from groupdis.ops._branches import Branches
 
 _EMBEDDING = 32
+_SCALE = _EMBEDDING**-0.5
 _FAINT = 0.03  # a dimension of much less variance is not magnified to 1
 
 
@@ -41,11 +43,14 @@ class PairCritic(nn.Module):
         self, instance: Tensor, group: Tensor, groups: Tensor, num_groups: int | None = None
     ) -> Critique:
         instance = ops.standardize(instance, _FAINT)
-        both = torch.cat([instance.detach(), group.detach()], dim=1)
-        keys = self.of_fellows(ops.group_mean(both, groups, num_groups, leave_out=True), wide=True)
-        for_critic, for_encoder = self.of_instance(instance, contested=True)
-        scale = _EMBEDDING**-0.5
-        return Critique(
-            ops.pair_loss(for_critic, keys, groups, "dot", scale).loss,
-            ops.pair_loss(for_encoder, keys.detach(), groups, "dot", scale, "uniform").loss,
-        )
+        with Branches() as aside:
+            keys = aside(self._keys, instance.detach(), group.detach(), groups, num_groups)
+            for_critic, for_encoder = self.of_instance(instance, contested=True)
+        with Branches() as aside:
+            critic = aside(ops.pair_loss, for_critic, keys, groups, "dot", _SCALE)
+            leak = ops.pair_loss(for_encoder, keys.detach(), groups, "dot", _SCALE, "uniform")
+        return Critique(critic.loss, leak.loss)
+
+    def _keys(self, instance: Tensor, group: Tensor, groups: Tensor, count: int | None) -> Tensor:
+        both = torch.cat([instance, group], dim=1)
+        return self.of_fellows(ops.group_mean(both, groups, count, leave_out=True), wide=True)

@@ -16,7 +16,7 @@ from groupdis.ops._branches import branching
 
 # Libraries choose algorithms and allocate workspaces in the first calls, which cannot be captured.
 WARMUP_STEPS = 3
-_SIDES = 4  # streams to which a step may branch off
+_SIDES = 8  # streams to which a step may branch off
 _WAITING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 

@@ -22,12 +22,17 @@ _sides: dict[torch.cuda.Stream, Sequence[torch.cuda.Stream]] = {}
 
 @contextmanager
 def branching(main: torch.cuda.Stream, sides: Sequence[torch.cuda.Stream]) -> Iterator[None]:
-    """Inside the block, work on the stream `main` may branch off to `sides`."""
-    _sides[main] = sides
+    """Inside the block, work on the stream `main` may branch off to the first half of `sides`, and
+    work on each of those to one of the second half.
+    """
+    firsts, seconds = sides[: len(sides) // 2], sides[len(sides) // 2 :]
+    added = {main: firsts} | {a: [b] for a, b in zip(firsts, seconds, strict=True)}
+    _sides.update(added)
     try:
         yield
     finally:
-        del _sides[main]
+        for stream in added:
+            del _sides[stream]
 
 
 def _tensors(values: Any) -> list[Tensor]:

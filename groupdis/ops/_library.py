@@ -1,7 +1,7 @@
 """Layers as a library's product and one fused pass for bias, activation and dropout.
 
-This is how a GPU runs convolutions and large dense layers, on cuDNN and cuBLAS. Each product has
-`forward(x, weight)`, and `of_x(grad, x, weight)` and `of_weight(grad, x, weight)` for the two
+This is how a GPU runs wide convolutions and large dense layers, on cuDNN and cuBLAS. Each product
+has `forward(x, weight)`, and `of_x(grad, x, weight)` and `of_weight(grad, x, weight)` for the two
 gradients. Results have their channels last in memory, as the pass in csrc/math/layers.h needs.
 """
 

@@ -116,8 +116,8 @@ def _fake_dense_layers(
     twice: bool,
 ) -> list[Tensor]:
     *inner, last = (bias.shape[0] for bias in parameters[1::2])
-    taped = sum(width * (1 + (settings[2 * i] < 0)) for i, width in enumerate(inner))
-    taped += last * (settings[-2] != 1)
+    taped = sum(2 * width if settings[2 * i] < 0 else width for i, width in enumerate(inner))
+    taped += last if settings[-2] != 1 else 0
     like, rows = parameters[0], x.shape[0]
     out = wide_empty(like, rows, last) if wide else like.new_empty(rows, last)
     return [like.new_empty(rows * taped), out] + [wide_empty(like, rows, last)] * twice

@@ -24,16 +24,14 @@ def gather_images(
     dtype: torch.dtype = torch.float32,
     out: Tensor | None = None,
     repeat_edge: bool = False,
-    exposures: Tensor | None = None,
 ) -> Tensor:
     """Return images[index] / 255 in `dtype`, each warped by its map and multiplied by its colour.
 
     `images` is uint8 (M, C, H, W) and `index` is (N,). `maps` is float32 (N, 2, 3): each takes an
     output pixel's (x, y), measured from the centre, to the point that is read, bilinearly. Outside
     are zeros or, with `repeat_edge`, the nearest pixels. `groupdis.data.affine_maps` makes maps.
-    `colors` is float32 (N, C), or (N, K) for any K if the images are grey. Before that, positive
-    float32 `exposures` (N,) multiply the odds v / (1 - v) of each value, which keeps black and
-    white as they are. The result has no gradient, and goes into `out` if given.
+    `colors` is float32 (N, C), or (N, K) for any K if the images are grey. The result has no
+    gradient, and goes into `out` if given.
     """
     op = "gather_images"
     if not isinstance(images, Tensor) or images.dtype is not torch.uint8:
@@ -52,8 +50,6 @@ def gather_images(
         if channels == 1 and colors.ndim == 2:
             channels = colors.shape[1]
         _expect("colors", colors, (count, channels), torch.float32, images)
-    if exposures is not None:
-        _expect("exposures", exposures, (count,), torch.float32, images)
     if maps is not None:
         _expect("maps", maps, (count, 2, 3), torch.float32, images)
         if min(height, width) < 2 or height * width > MAX_WARP_PIXELS:
@@ -67,13 +63,13 @@ def gather_images(
         if not out.is_contiguous():
             raise ValueError(f"{op}: out must be contiguous, got strides {out.stride()}")
     if not use_kernel(images):
-        batch = reference.gather_images(images, index, maps, colors, dtype, repeat_edge, exposures)
-        return batch.detach() if out is None else out.copy_(batch.detach())
+        batch = reference.gather_images(images, index, maps, colors, dtype, repeat_edge).detach()
+        return batch if out is None else out.copy_(batch)
     if out is None:
         out = images.new_empty(shape, dtype=dtype)
     if not images.is_contiguous():  # copy the batch, not the whole data set
         images, index = images.index_select(0, index), torch.arange(count, device=index.device)
-    _gather_(out, images, index, maps, colors, repeat_edge, exposures)
+    _gather_(out, images, index, maps, colors, repeat_edge)
     mark_written([out])
     return out
 

@@ -1,10 +1,11 @@
 """Dense layers and convolutions with their bias, activation and dropout, alone or in stacks.
 
-A CPU runs a stack on our own products (`_stacks`). So does a GPU for a small MLP, and it leaves the
-rest to its libraries (`_library`).
+A CPU runs a stack on our own products (`_stacks`). So does a GPU for a small MLP and for narrow
+convolutions, and it leaves the rest to its libraries (`_library`).
 """
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -29,7 +30,9 @@ _CPU_PRODUCTS = {torch.float32, torch.float64} | (
 _ROUNDED_AS_READ = (torch.float32, torch.bfloat16), (torch.float32, torch.float16)
 # On a GPU, an MLP within these limits has too little work to outlast the launches of cuBLAS.
 _SMALL_ROWS, _SMALL_WEIGHTS, _SMALL_WORK = 1 << 10, 1 << 19, 1 << 25
-_PICTURE_CHANNELS = 4  # up to here, the CPU's stacks read and write planes as fast as pixels
+# Our convolutions there use no tensor cores. cuDNN's win on layers with more pairs of channels.
+_NARROW_PAIRS, _MOST_VALUES = 64 * 64, 1 << 30
+_PICTURE_CHANNELS = 4  # up to here, our stacks read and write planes as fast as pixels
 
 
 def bias_activation(
@@ -113,7 +116,7 @@ def doubling_convs(
 
 def laid_out(images: Tensor) -> Tensor:
     """Return images (N, C, H, W) in the memory layout that stacks of convolutions prefer."""
-    if images.shape[1] <= _PICTURE_CHANNELS and use_kernel(images) and _all_our_own(images):
+    if images.shape[1] <= _PICTURE_CHANNELS and use_kernel(images):
         return images.contiguous()
     return images.contiguous(memory_format=torch.channels_last)
 
@@ -125,6 +128,12 @@ def _all_our_own(x: Tensor) -> bool:
 def _is_small(rows: int, layers: Sequence[DenseLayer]) -> bool:
     weights = sum(layer[0].numel() for layer in layers)
     return rows <= _SMALL_ROWS and weights <= _SMALL_WEIGHTS and rows * weights <= _SMALL_WORK
+
+
+def _is_narrow(count: int, channels: list[int], sizes: list[int]) -> bool:
+    levels = zip(channels, sizes[::2], sizes[1::2], strict=True)
+    narrow = all(a * b <= _NARROW_PAIRS for a, b in pairwise(channels))
+    return narrow and all(count * c * h * w < _MOST_VALUES for c, h, w in levels)
 
 
 def _mlp(x: Tensor, layers: Sequence[DenseLayer], wide: bool, contested: bool) -> Any:
@@ -177,9 +186,9 @@ def _convs(
     native, dtype = use_kernel(x) and 0 not in channels, parameters[0].dtype
     if x.dtype is not dtype:
         x = x.to(dtype)
-    if native and _all_our_own(x):
+    if native and (_all_our_own(x) or _is_narrow(x.shape[0], channels, sizes)):
         rest = slopes, sizes, flatten, as_laid_out and channels[-1] <= _PICTURE_CHANNELS
-        if dtype in _CPU_PRODUCTS:
+        if dtype in _CPU_PRODUCTS or not x.is_cpu:
             return _stacks.convolutions(x, parameters, *rest)
         return _stacks.convolutions(x.float(), [p.float() for p in parameters], *rest).to(dtype)
     if unflatten:

@@ -1,7 +1,7 @@
 """Prints the launches that a GPU would make in a default step. It needs the stand-in's kernels.
 
 The step runs on the meta device, which takes a GPU's routes. Each of our ops is run again on the
-stand-in, which counts its launches. PyTorch's ops count one each, or one for each gradient.
+stand-in, which counts its launches. PyTorch's ops count one each.
 """
 
 import ctypes
@@ -40,7 +40,7 @@ def launches_of(function, args):
         return stand_in_launches() - before + sum(e.name in writers for e in inside.events())
     if function.is_view or "empty" in function.name() or function is aten._unsafe_view.default:
         return 0
-    return sum(args[-1]) if function is aten.convolution_backward.default else 1
+    return 1
 
 
 class Launches(TorchDispatchMode):
@@ -50,10 +50,7 @@ class Launches(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         self.counts[function.name()] += launches_of(function, args)
-        result = function(*args, **kwargs or {})
-        last = torch.channels_last  # cuDNN keeps this layout, and the meta device does not
-        keeps = function is aten.convolution.default and args[0].is_contiguous(memory_format=last)
-        return result.contiguous(memory_format=last) if keeps else result
+        return function(*args, **kwargs or {})
 
 
 if __name__ == "__main__":

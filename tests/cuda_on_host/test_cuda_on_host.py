@@ -119,7 +119,7 @@ def test_a_default_step_makes_at_most_120_launches(libraries):
     result = python_on(libraries["intact"], "forward", "-m", "tests.cuda_on_host.launches")
     assert result.returncode == 0, result.stderr[-3000:]
     launches = json.loads(result.stdout)
-    assert launches["groupdis::sample"] > 0 < launches["aten::convolution"]
+    assert launches["groupdis::sample"] > 0 < launches["groupdis::conv_layers"]
     assert sum(launches.values()) <= 120, launches
 
 

@@ -15,12 +15,9 @@ def test_agrees_with_grid_sample(dtype, shape, warp, color, device):
         index = torch.arange(3, 3 + count, device=device) % 4
         maps = (torch.eye(2, 3) + torch.randn(count, 2, 3) * 0.4).to(device) if warp else None
         colors = torch.rand(count, max(shape[0], 3), device=device) if color else None
-        exposures = 0.5 + torch.rand(count, device=device) if color and count > 1 else None
-        batch = ops.gather_images(images, index, maps, colors, dtype, exposures=exposures)
+        batch = ops.gather_images(images, index, maps, colors, dtype)
         with ops.backend("torch"):
-            expected = ops.gather_images(
-                images, index, maps, colors, torch.float64, exposures=exposures
-            )
+            expected = ops.gather_images(images, index, maps, colors, torch.float64)
         assert batch.dtype is dtype
         torch.testing.assert_close(batch.double(), expected, rtol=0, atol=TOLERANCE[dtype])
 
@@ -31,13 +28,6 @@ def test_a_plain_gather_is_exact(device):
         stored = images.to(device, memory_format=layout)
         batch = ops.gather_images(stored, torch.tensor([1, 0], device=device))
         assert torch.equal(batch.cpu(), images.flip(0) / 255)
-
-
-def test_an_exposure_multiplies_the_odds(device):
-    images = torch.tensor([[[[0, 51, 255]]]], dtype=torch.uint8, device=device)
-    index, exposures = torch.tensor([0], device=device), torch.tensor([4.0], device=device)
-    batch = ops.gather_images(images, index, exposures=exposures)
-    assert batch.flatten().tolist() == pytest.approx([0, 0.5, 1])
 
 
 @pytest.mark.parametrize("shift", [1e30, -1e30, torch.inf, torch.nan])

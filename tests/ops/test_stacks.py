@@ -46,6 +46,7 @@ def _either_route(request, monkeypatch):
     if request.param == "library":
         monkeypatch.setattr(ops.layers, "_all_our_own", lambda x: False)
         monkeypatch.setattr(ops.layers, "_SMALL_ROWS", -1)
+        monkeypatch.setattr(ops.layers, "_NARROW_PAIRS", -1)
 
 
 @pytest.mark.usefixtures("_either_route")
@@ -56,6 +57,7 @@ def test_mlps(dtype, device):
         (2, (1, 3, 17)),
         (9, (40, 16, 72, 8)),  # rows that CUDA moves in packs
         (25, (259, 33, 49, 6, 5)),
+        (260, (8, 3)),  # rows that CUDA sums in slices
         (0, (2, 3)),
     ]:
         inputs = stack_inputs((rows, widths[0]), widths, (), dtype, device)
@@ -70,7 +72,7 @@ def test_an_mlp_of_more_layers_than_one_launch_holds(device):
 @pytest.mark.usefixtures("_either_route")
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_convolutions(dtype, device):
-    for count, channels in [(1, (3, 16, 5)), (5, (1, 9, 35)), (0, (2, 3, 4))]:
+    for count, channels in [(1, (3, 16, 5)), (5, (1, 9, 35)), (0, (2, 3, 4)), (19, (3, 8, 24))]:
         inputs = stack_inputs((count, channels[0], 11, 6), channels, (4, 4), dtype, device)
         assert_matches_float64(partial(halving, ["silu"] * 2, flatten=count == 5), inputs, slack=4)
         shape, extras = (channels[-1], 2, 1), [(1, 1), (1, 0)]

@@ -1,11 +1,13 @@
-// A stack of 4 x 4 convolutions of stride 2 in one call, for the CPU alone.
+// A stack of 4 x 4 convolutions of stride 2 in one call. The back end's convolutions.h must be
+// included first.
 //
 // `parameters` holds a weight and a bias for each layer. `sizes` holds the height and width of the
 // input and of each layer's output, which also tell whether the layers halve or double. Images come
 // as (N, C, H, W), or as rows (N, H * W * C).
 #pragma once
 
-#include "cpu/convolutions.h"
+#include "math/convolutions.h"
+#include "ops/tensors.h"
 
 namespace groupdis {
 
@@ -58,11 +60,9 @@ struct Convolutions {
                           std::min({small.height, small.width, in.channels, out.channels}) > 0 &&
                           (i == 0 || in.channels == layers[i - 1].out.channels),
                       "groupdis: wrong shape");
-      const Images<const T> given = read_images<T>(call, weight, small.channels, taps);
-      T* spare = given.planar ? call.scratch<T>(small.channels, taps.values()).data : nullptr;
       layers[i] = {in,
                    out,
-                   given.read(0, small.channels, spare),
+                   read_images<T>(call, weight, small.channels, taps),
                    call.flat<T>(parameters[2 * i + 1], out.channels),
                    {Acc<T>(slopes[i])}};
       if (is_saved(i)) tape_width += out.values();
@@ -97,8 +97,8 @@ inline std::tuple<Tensor, Tensor> conv_layers(const Tensor& x,
     if (taped) stack.lay_out(static_cast<T*>(tape.data_ptr()), count);
     if (count > 0) {
       const bool planes = planar && !rows && level.channels > 1;
-      ConvolutionStack<T>(x, stack.layers)
-          .forward(in, {static_cast<T*>(out.data_ptr()), level, planes});
+      const Images<T> result{static_cast<T*>(out.data_ptr()), level, planes};
+      convolutions_forward(call, x, stack.layers, in, result);
     }
     return std::tuple{out, tape};
   });
@@ -130,20 +130,18 @@ inline std::vector<Tensor> conv_layers_backward(const Tensor& grad, const Tensor
     };
     Images<T> grad_x;
     if (for_x) grad_x = {add(new_images<T>(call, count, in.level, x.dim() == 2, false)), in.level};
-    StackSums<T> sums(call);
+    const auto make_room = [&] {
+      for (ConvolutionLayer<T>& layer : stack.layers) {
+        const int64_t small = layer.small().channels;
+        layer.grad_weight = add(new_images<T>(call, small, layer.weight.level, false, false));
+        layer.grad_bias = add(call.empty<T>({layer.out.channels}, {1}));
+      }
+    };
     if (count > 0) {
-      ConvolutionStack<T>(x, stack.layers)
-          .backward(above, in, grad_x, for_parameters ? &sums : nullptr);
+      convolutions_backward(call, x, stack.layers, above, in, grad_x, for_parameters, make_room);
+    } else if (for_parameters) {
+      make_room();
     }
-    if (!for_parameters) return results;
-    for (size_t i = 0; i < stack.layers.size(); ++i) {
-      const Tensor& weight = parameters[2 * i];
-      ConvolutionLayer<T>& layer = stack.layers[i];
-      layer.grad_weight =
-          add(new_images<T>(call, weight.size(0), {weight.size(1), 4, 4}, false, false));
-      layer.grad_bias = add(call.empty<T>({layer.out.channels}, {1}));
-    }
-    if (count > 0) sums.gather();
     return results;
   });
 }
