@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from benchmarks.baselines import fastest_cudnn
 from benchmarks.measure import DEVICE, Job, peak_bytes
 from benchmarks.workloads import workload
+from groupdis import ops
 from groupdis.nn import Dense, HalvingConv
 
 ACTIVATIONS = {"relu": nn.ReLU(inplace=True), "silu": nn.SiLU(inplace=True)}
@@ -95,3 +96,32 @@ def test_inference(call: str, name: str, count: int, race: Callable, row: Callab
             ),
         },
     )
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("count", [1, 1000])
+@pytest.mark.parametrize("shape", [(1, 28, 28), (3, 64, 64)], ids=str)
+def test_swap(shape: tuple[int, int, int], count: int, race: Callable, row: Callable) -> None:
+    """A whole model, with the maps and the swapper that follow training, against its twins."""
+    trainer = workload("default", precision="fp32", model={"snap": True}, shape=shape, steps=20)
+    model = trainer.fit(progress=False)
+    posers, donors = torch.rand(2, count, *shape, device=DEVICE)
+
+    @torch.no_grad()
+    def on_twins(core: Callable) -> Tensor:
+        with ops.backend("torch"):
+            return torch.cat(list(map(core, posers.split(50), donors[:, None].split(50))))
+
+    compiled = torch.compile(model.to_swaps, dynamic=False, options={"freezing": True})
+    jobs: dict[str, Job] = {
+        "ours": partial(model.swap, posers, donors),
+        "eager": partial(on_twins, model.to_swaps),
+        "compiled": partial(on_twins, compiled),
+    }
+    with fastest_cudnn():
+        torch.testing.assert_close(jobs["compiled"](), jobs["ours"](), rtol=0, atol=1e-2)
+        time = race(jobs, 41 if count == 1 else 3)
+    cells = {name: f"{seconds * 1e3:.2f}" for name, seconds in time.items()}
+    gain = min(time["eager"], time["compiled"]) / time["ours"]
+    images = f"{count} of {'x'.join(map(str, shape))}"
+    row("Swapping, ms", {"images": images, **cells, "speed-up": f"{gain:.2f}x"})

@@ -49,6 +49,8 @@ def test_probes_agree_across_devices(probe):
 
 def test_codes_agree_across_devices():
     model, images = trained(), torch.rand(64, 3, 28, 28)
+    model.maps["snap"].anchors.normal_()
+    model.maps["snap"].use(True)
     expected = torch.cat(model.encode(images), 1)
     assert_near(torch.cat(model.cuda().encode(images), 1), expected, 5e-5)
 

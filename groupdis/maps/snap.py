@@ -4,10 +4,15 @@ Where all groups share a few ways to vary, such as poses, their codes lie on one
 images of a new group miss that set a little, all in the same way, which gives the group away.
 """
 
+from contextlib import nullcontext
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from groupdis.maps.chain import CodeMap, Fitting
+from groupdis.ops._backend import use_kernel
 
 _ANCHORS = 2048
 _WIDTH = 1.5  # of the kernel, in standard deviations of the posteriors
@@ -29,7 +34,7 @@ class Snap(CodeMap):
 
     def forward(self, latent: Tensor) -> Tensor:
         instance, group = latent.tensor_split([len(self.scale)], dim=1)
-        return torch.cat([self._mean(self._scores(instance, self.anchors), self.anchors), group], 1)
+        return torch.cat([self._mean(instance, self.anchors), group], dim=1)
 
     def suits(self, job: Fitting) -> tuple[bool, str]:
         """Codes that fill many dimensions are too far apart to stand in for each other."""
@@ -38,9 +43,9 @@ class Snap(CodeMap):
         self._fit_scale(job)
         own, dims = job.draw(_ANCHORS)[0][: job.images], len(self.scale)
         instance, group = own.tensor_split([dims], dim=1)
-        scores = self._scores(instance, instance)
-        nearest = scores.topk(min(_OWN, len(own) - 1)).indices
-        moved = self._mean(scores.scatter(1, nearest, -torch.inf), instance)
+        gaps = torch.cdist(instance * self.scale, instance * self.scale)
+        nearest = gaps.topk(min(_OWN, len(own) - 1), largest=False).indices
+        moved = self._mean(instance, instance, gaps.zero_().scatter_(1, nearest, -torch.inf))
         count = max(2, min(_JUDGED, _JUDGED_VALUES // job.decode(own[:1]).numel()))
         exact, snapped, other = (
             job.decode(torch.cat([codes, group], dim=1)[:count])
@@ -59,12 +64,12 @@ class Snap(CodeMap):
         assert job.signal_and_noise is not None
         self.scale.copy_(job.signal_and_noise[1][: len(self.scale)].rsqrt() / _WIDTH)
 
-    def _scores(self, codes: Tensor, anchors: Tensor) -> Tensor:
-        """Minus half the squared distance, up to a constant for each code."""
-        scaled = anchors * self.scale
-        return torch.addmm(scaled.square().sum(1) / -2, codes * self.scale, scaled.T)
-
-    @staticmethod
-    def _mean(scores: Tensor, anchors: Tensor) -> Tensor:
-        # The floor keeps subnormal numbers, which are slow, out of the product.
-        return (scores - scores.amax(1, keepdim=True)).clamp(min=-30).softmax(1) @ anchors
+    def _mean(self, codes: Tensor, anchors: Tensor, barred: Tensor | float = 0) -> Tensor:
+        """It is attention, whose scores are minus half the squared distances up to a constant."""
+        queries, keys = codes * self.scale, anchors * self.scale
+        offsets = barred - keys.square().sum(1)[None] / 2
+        query, key, value, mask = (x[None, None] for x in (queries, keys, anchors, offsets))
+        # The fused kernel has neither a second derivative nor a forward mode.
+        fused = use_kernel(codes) and not codes.requires_grad
+        with nullcontext() if fused else sdpa_kernel(SDPBackend.MATH):
+            return F.scaled_dot_product_attention(query, key, value, mask, scale=1)[0, 0]
