@@ -4,13 +4,10 @@ import functools
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
-
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
 
 
 def plain(value: Any) -> Any:
@@ -24,7 +21,9 @@ def plain(value: Any) -> Any:
     return value._make(map(plain, value)) if hasattr(value, "_make") else value
 
 
-def plain_arguments(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+def plain_arguments[**Arguments, Result](
+    function: Callable[Arguments, Result],
+) -> Callable[Arguments, Result]:
     @functools.wraps(function)
     def call(*values: Arguments.args, **named: Arguments.kwargs) -> Result:
         return function(*plain(values), **plain(named))
@@ -67,7 +66,9 @@ def usual_state() -> Iterator[None]:
         yield
 
 
-def boundary(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+def boundary[**Arguments, Result](
+    function: Callable[Arguments, Result],
+) -> Callable[Arguments, Result]:
     """Run `function` on plain numbers, in torch's usual state."""
     return usual_state()(plain_arguments(function))
 

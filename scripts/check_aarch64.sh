@@ -9,11 +9,11 @@ trap 'rm -rf "$work"' EXIT
 git clone -q "$root" "$work/source"
 cd "$work/source"
 
-micromamba create -qy -p "$work/python" --platform linux-aarch64 -c conda-forge python=3.11
+micromamba create -qy -p "$work/python" --platform linux-aarch64 -c conda-forge python=3.14
 python3 -m venv "$work/host"
 "$work/host/bin/pip" install -q ninja # the emulated Python starts this one, and the cross compiler
 for_aarch64() {
-  "$work/host/bin/pip" install -q --upgrade --target "$work/site" --python-version 3.11 --only-binary :all: \
+  "$work/host/bin/pip" install -q --upgrade --target "$work/site" --python-version 3.14 --only-binary :all: \
     --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 "$@"
 }
 for_aarch64 --no-deps torch==2.10.0 torchvision==0.25.0 # or pip would add the CUDA of x86-64

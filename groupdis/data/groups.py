@@ -1,15 +1,13 @@
 """Sources whose batches are `groups_per_batch` groups of `members` images each."""
 
 import copy
-from typing import TypeVar
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from groupdis._boundary import boundary
 from groupdis.data.source import GroupBatch, Images, Plan, Source, labels_for, positive
-
-AnyGroups = TypeVar("AnyGroups", bound="GroupSource")
 
 
 def random_colors(*shape: int, generator: torch.Generator | None = None) -> Tensor:
@@ -55,7 +53,7 @@ class GroupSource(Source):
     def batch_size(self) -> int:  # type: ignore[override]
         return self.groups_per_batch * self.members
 
-    def shared_by(self: AnyGroups, ranks: int) -> AnyGroups:
+    def shared_by(self, ranks: int) -> Self:
         """Each rank gets whole groups, and as many as every other rank."""
         shared = copy.copy(self)
         shared.groups_per_batch += -self.groups_per_batch % ranks

@@ -9,7 +9,7 @@ import copy
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -19,7 +19,6 @@ from groupdis.data.imageset import ImageSet
 from groupdis.data.vectors import as_vectors
 
 Images = Tensor | ImageSet
-AnySource = TypeVar("AnySource", bound="Source")
 
 
 class GroupBatch(NamedTuple):
@@ -93,7 +92,7 @@ class Source(ABC):
     def __len__(self) -> int:
         return len(self.stored_rows)
 
-    def shared_by(self: AnySource, ranks: int) -> AnySource:
+    def shared_by(self, ranks: int) -> Self:
         """Return this source with a batch that splits evenly among `ranks`."""
         shared = copy.copy(self)
         shared.batch_size += -self.batch_size % ranks

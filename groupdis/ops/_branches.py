@@ -7,13 +7,11 @@ pass ran, so a branch serves both.
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
-
-Result = TypeVar("Result")
 
 # Work on more values fills the GPU by itself, and a branch would keep their memory from reuse.
 _MOST_VALUES = 1 << 23
@@ -51,7 +49,7 @@ class Branches:
         self.taken = 0
         return self
 
-    def __call__(self, function: Callable[..., Result], *arguments: Any) -> Result:
+    def __call__[Result](self, function: Callable[..., Result], *arguments: Any) -> Result:
         """`arguments` must hold every tensor that `function` reads and that the step will free."""
         if not self.sides or any(t.numel() > _MOST_VALUES for t in _tensors(arguments)):
             return function(*arguments)

@@ -3,13 +3,11 @@
 import atexit
 import os
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-
-Result = TypeVar("Result")
 
 
 class Ranks:
@@ -25,7 +23,7 @@ class Ranks:
         self.rank, self.count = (dist.get_rank(), dist.get_world_size()) if joined else (0, 1)
         self.leads = self.rank == 0
 
-    def from_leader(self, job: Callable[[], Result]) -> Result:
+    def from_leader[Result](self, job: Callable[[], Result]) -> Result:
         """Run `job` on the first rank alone, and give every rank its result or its error."""
         if self.count == 1:
             return job()

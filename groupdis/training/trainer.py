@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -32,7 +32,6 @@ from groupdis.training.settings import Settings, resolve_device
 
 LOG_EVERY = 50
 
-AnyModel = TypeVar("AnyModel", bound=Model)
 OnLog = Callable[[int, dict[str, float]], None]
 
 
@@ -50,7 +49,7 @@ def claimed(run: Path | None, resume: bool) -> Iterator[None]:
         yield
 
 
-class Trainer(Generic[AnyModel]):
+class Trainer[AnyModel: Model]:
     """Trains `model` on `source`. The model is moved to the settings' device.
 
     Under torchrun each rank builds its share of every batch, and only the first one writes.
