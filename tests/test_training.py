@@ -88,7 +88,7 @@ def test_adversaries_and_autoencoder_do_not_share_gradients():
         model.zero_grad()
         phase(batch)[name].backward()
         parts = {n.split(".")[0] for n, p in model.named_parameters() if p.grad is not None}
-        adversary = {"discriminator": {"adversary"}}.get(name)
+        adversary = {"discriminator": {"adversary"}, "pair_critic": {"critic"}}.get(name)
         assert parts == adversary if adversary else {"encoder"} <= parts <= {"encoder", "decoder"}
 
 

@@ -60,7 +60,7 @@ class Feed:
     ) -> None:
         self.source, self.device, self.seed = source, torch.device(device), seed
         self.share = share
-        on_gpu = self.device.type == "cuda"
+        self._on_gpu = on_gpu = self.device.type == "cuda"
         if resident is None:
             resident = not on_gpu or 2 * source.images.nbytes < torch.cuda.mem_get_info(device)[0]
         self._resident = resident
@@ -80,19 +80,22 @@ class Feed:
         self._slots: list[_Slot] = []
         self._run = 1  # steps that are built together, a divisor of _PLANNED_STEPS
         if on_gpu:
-            fitting = _RUN_BYTES // sum(buffer.nbytes for buffer in self._buffers)
-            self._run = min(_PLANNED_STEPS, 1 << max(0, fitting.bit_length() - 1))
-            main = torch.cuda.current_stream(self.device)
-            self.stream = torch.cuda.Stream(self.device) if overlap else main
-            self.stream.wait_stream(main)
-            if resident:
-                self._images.record_stream(self.stream)
-            for _ in range(2):
-                runs = [buffer.new_empty(self._run, *buffer.shape) for buffer in self._buffers]
-                for buffer in runs:
-                    buffer.record_stream(self.stream)
-                flat, steps = [run.flatten(0, 1) for run in runs], list(zip(*runs, strict=True))
-                self._slots.append(_Slot(flat, steps, torch.cuda.Event(), torch.cuda.Event()))
+            self._make_slots(overlap)
+
+    def _make_slots(self, overlap: bool) -> None:
+        fitting = _RUN_BYTES // sum(buffer.nbytes for buffer in self._buffers)
+        self._run = min(_PLANNED_STEPS, 1 << max(0, fitting.bit_length() - 1))
+        main = torch.cuda.current_stream(self.device)
+        self.stream = torch.cuda.Stream(self.device) if overlap else main
+        self.stream.wait_stream(main)
+        if self._resident:
+            self._images.record_stream(self.stream)
+        for _ in range(2):
+            runs = [buffer.new_empty(self._run, *buffer.shape) for buffer in self._buffers]
+            for buffer in runs:
+                buffer.record_stream(self.stream)
+            flat, steps = [run.flatten(0, 1) for run in runs], list(zip(*runs, strict=True))
+            self._slots.append(_Slot(flat, steps, torch.cuda.Event(), torch.cuda.Event()))
 
     def load(self, step: int) -> Batch:
         if self._slots:
@@ -138,7 +141,7 @@ class Feed:
 
     def _upload(self, tensor: Tensor) -> Tensor:
         # PyTorch keeps pinned memory from reuse until the copy from it has finished.
-        return (tensor.pin_memory() if self._slots else tensor).to(self.device, non_blocking=True)
+        return (tensor.pin_memory() if self._on_gpu else tensor).to(self.device, non_blocking=True)
 
     @usual_state()
     def _build(
@@ -166,7 +169,7 @@ class Feed:
         if finish := self.source.finish:
             batches = zip(images.chunk(self._run), on_host.labels.chunk(self._run), strict=True)
             # Users' actions may draw random numbers. Those depend on the step alone.
-            with torch.random.fork_rng([self.device] if self._slots else []):
+            with torch.random.fork_rng([self.device] if self._on_gpu else []):
                 for step, batch in enumerate(batches, run * self._run):
                     reseed(self.device, self.seed, 1, step, self.share[0])
                     finish(*batch)

@@ -94,7 +94,7 @@ def _read_idx(path: Path) -> np.ndarray:
         code, dtype = (12, ">i4") if path.name.endswith("int") else (8, "u1")
         if raw[:4] != bytes([0, 0, code, dims]):
             raise ValueError(f"it starts with {raw[:16]!r}")
-        shape = np.frombuffer(raw, ">u4", dims, offset=4)
+        shape = np.frombuffer(raw, ">u4", dims, offset=4).tolist()
         return np.frombuffer(raw, dtype, offset=4 + 4 * dims).reshape(shape)
     except (gzip.BadGzipFile, EOFError, zlib.error, ValueError) as error:
         raise ValueError(

@@ -63,7 +63,7 @@ class Inspector(TorchDispatchMode):
 
 
 def _host_generators() -> tuple:
-    return random.getstate(), repr(np.random.get_state()[2:]), np.random.get_state()[1].tobytes()  # type: ignore[index]
+    return random.getstate(), repr(np.random.get_state()[2:]), np.random.get_state()[1].tobytes()
 
 
 class Graphed:

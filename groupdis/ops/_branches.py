@@ -7,7 +7,7 @@ pass ran, so a branch serves both.
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -42,10 +42,12 @@ class Branches:
     used before the block ends. Outside `branching`, it is a plain call.
     """
 
-    def __enter__(self) -> "Branches":
+    def __enter__(self) -> Self:
         active = not torch.compiler.is_compiling() and _sides
-        self.main = torch.cuda.current_stream() if active else None
-        self.sides = _sides.get(self.main, ()) if self.main else ()
+        self.sides: Sequence[torch.cuda.Stream] = ()
+        if active:
+            self.main = torch.cuda.current_stream()
+            self.sides = _sides.get(self.main, ())
         self.taken = 0
         return self
 

@@ -102,7 +102,7 @@ class _Layers(Function):
         return out
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple:
+    def backward(ctx: Any, grad: Any) -> tuple:
         first_order_only("linear, bias_activation or a convolution")
         tape, needs = list(ctx.saved_tensors), ctx.needs_input_grad
         if not torch.compiler.is_compiling():
