@@ -51,6 +51,12 @@ def whitened(values: Tensor) -> Tensor:
     return (values @ whitening(values, _ROUNDING)).float()
 
 
+def rank(values: Tensor) -> int:
+    """Count the columns that `whitened` would give."""
+    values = standardised(values)
+    return int((torch.linalg.eigvalsh(values.T @ values / len(values)) > _ROUNDING).sum())
+
+
 def waves(values: Tensor, count: int = WAVES) -> Tensor:
     """Return (rows, columns, count) cosines of each column's ranks, which no outlier can sway.
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from groupdis import ops
 from groupdis.data.factors import is_known
-from groupdis.evaluation.features import varying, whitened
+from groupdis.evaluation.features import rank, varying
 from groupdis.evaluation.probes import chance, score
 
 _BINS = 20
@@ -21,7 +21,7 @@ _BINS = 20
 
 def dimensions_in_use(codes: Tensor) -> int:
     """Count the directions in which codes vary. Dimensions that repeat each other count once."""
-    return whitened(codes).shape[1]
+    return rank(codes)
 
 
 def retrieval(codes: Tensor, groups: Tensor) -> tuple[float, float]:

@@ -124,8 +124,8 @@ class _Family:
         self.values = values
         contrasts = folds.contrasts(values.flatten(1)).unflatten(1, values.shape[1:])
         self.parts = folds.split(contrasts)
+        self.whiten: Tensor | None = None
         if values.shape[1] == 1:  # `Code.unit` has whitened it
-            self.whiten = torch.eye(values.shape[2])[None]
             return
         covariances = products(contrasts, contrasts) / len(contrasts)
         variances, axes = torch.linalg.eigh(covariances)
@@ -142,6 +142,9 @@ class _Family:
         scores = []
         for term, own in zip(*others, strict=True):
             explained = (products(term, term) if pooled else term) - own
+            if self.whiten is None:
+                scores.append(self.values[:, 0] @ torch.linalg.eigh(explained[0])[1][:, -1])
+                continue
             sizes, mixes = torch.linalg.eigh(self.whiten.mT @ explained @ self.whiten)
             block = sizes[:, -1].argmax()
             scores.append(self.values[:, block] @ (self.whiten[block] @ mixes[block, :, -1]))
