@@ -15,6 +15,7 @@ Centre = Callable[[Tensor], Tensor]  # takes from each row the mean of its group
 WAVES, _MOST_WAVES = 6, 20  # of an axis of a code and of a factor: one more than a curve's turns
 _SPECIAL_AXES, _ICA_STEPS, _LANDMARKS = 8, 10, 192
 _CHANGING_AXES = 3
+_CACHED_ROWS = 512
 _FARTHEST = 6  # standard deviations, beyond which an outlier counts no more
 _ROUNDING = 1e-11  # a share of the variance that float32 arithmetic can account for
 
@@ -24,16 +25,26 @@ def varying(values: Tensor) -> Tensor:
     return (values != values[:1]).any(0)
 
 
+def columns(values: Tensor, marked: Tensor) -> Tensor:
+    return values if marked.all() else values[:, marked]
+
+
+def mean_squares(values: Tensor) -> Tensor:
+    """Of each column, with no copy of all the values."""
+    squares = (run.square().sum(0) for run in values.split(_CACHED_ROWS))
+    return sum(squares, values.new_zeros(())) / len(values)
+
+
 def standardised(values: Tensor) -> Tensor:
     """Give each column mean 0 and variance 1, in float64. Constant ones are left out."""
-    values = values[:, varying(values)].double()
+    values = columns(values, varying(values)).to(torch.float64, copy=True)
     values -= values.mean(0)
-    return values.div_(values.square().mean(0).sqrt())
+    return values.div_(mean_squares(values).sqrt())
 
 
 def beyond_rounding(deviations: Tensor, values: Tensor) -> Tensor:
     """Mark the columns whose deviations are more than the rounding of their values."""
-    return deviations.square().mean(0) > _ROUNDING / 100 * values.square().mean(0)
+    return mean_squares(deviations) > _ROUNDING / 100 * mean_squares(values)
 
 
 def whitening(rows: Tensor, least: float) -> Tensor:
@@ -45,14 +56,16 @@ def whitening(rows: Tensor, least: float) -> Tensor:
     return (axes / variances.abs().sqrt())[:, variances > least].flip(1).to(rows.dtype)
 
 
-def whitened(values: Tensor) -> Tensor:
-    """Return the directions in which `values` vary, as uncorrelated unit columns."""
-    values = standardised(values)
-    return (values @ whitening(values, _ROUNDING)).float()
+def whitened(points: Tensor) -> Tensor:
+    """Return the directions in which standardised `points` vary, as uncorrelated unit columns."""
+    return (points @ whitening(points, _ROUNDING)).float()
 
 
 def rank(values: Tensor) -> int:
-    """Count the columns that `whitened` would give."""
+    """Count the independent directions in which `values` vary."""
+    width = values.shape[1]
+    if len(values) > 2 * width and rank(values[: 2 * width]) == width:
+        return width  # more rows cannot take one away
     values = standardised(values)
     return int((torch.linalg.eigvalsh(values.T @ values / len(values)) > _ROUNDING).sum())
 

@@ -42,7 +42,7 @@ def retrieval(codes: Tensor, groups: Tensor) -> tuple[float, float]:
 def within_group_share(codes: Tensor, groups: Tensor) -> float:
     """Return variance within groups over the total: 0 if members agree, 1 if groups are alike."""
     codes = codes.double()
-    within = (codes - ops.group_mean(codes, groups)).square().sum()
+    within = torch.linalg.vector_norm(ops.group_mean(codes, groups).sub_(codes)).square()
     return (within / (len(codes) - len(groups.unique())) / codes.var(0).sum()).item()
 
 

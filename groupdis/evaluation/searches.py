@@ -49,8 +49,10 @@ class Code:
         self.folds = folds
         self.grouped = folds.within and bool(folds.groups.any())
         values = values[folds.order].double()
-        self.values = values[:, features.beyond_rounding(self.centre(values), values)]
-        self.points = features.standardised(self.centre(self.values))
+        deviations = self.centre(values)
+        moving = features.beyond_rounding(deviations, values)
+        self.values = features.columns(values, moving)
+        self.points = features.standardised(features.columns(deviations, moving))
         self.white = features.whitened(self.points)
 
     def centre(self, values: Tensor) -> Tensor:
