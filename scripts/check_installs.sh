@@ -5,7 +5,7 @@ set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
-cp "$root/.python-version" "$work"
+cp "$root/.python-version" "$work" # for pyenv
 cd "$work"
 unset PYTHONPATH
 git clone -q "$root" source
