@@ -54,7 +54,7 @@ def test_few_images_are_augmented(images, groups, asked, augmented):
 
 @pytest.mark.parametrize(
     ("images", "leak", "noise", "suits"),
-    [(5000, 2, 0.1, True), (4999, 2, 0.1, False), (5000, 0.1, 0.1, False), (5000, 2, 9, False)],
+    [(5000, 0.6, 0.1, True), (4999, 2, 0.1, False), (5000, 0.1, 0.1, False), (5000, 2, 9, False)],
 )
 def test_a_flow_suits_a_stubborn_leak_of_a_clear_group(images, leak, noise, suits):
     def draw(count):
