@@ -21,10 +21,10 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
 
 
 @pytest.fixture(autouse=True)
-def _fresh_start(monkeypatch: pytest.MonkeyPatch) -> None:
+def _fresh_start() -> None:
     torch.manual_seed(0)
     # One function is compiled for each phase, precision and way to run it.
-    monkeypatch.setattr("torch._dynamo.config.recompile_limit", 64)
+    torch._dynamo.config.recompile_limit = 64
     torch.compiler.reset()  # or torch.compile would stop specialising to each size
 
 

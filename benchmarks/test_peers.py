@@ -110,7 +110,14 @@ def test_reading_a_folder(
 
     def theirs() -> None:
         folder = datasets.ImageFolder(tmp_path / "data", resized)
-        list(torch.utils.data.DataLoader(folder, count // 16, num_workers=torch.get_num_threads()))
+        list(
+            torch.utils.data.DataLoader(
+                folder,
+                count // 16,
+                num_workers=torch.get_num_threads(),
+                multiprocessing_context="fork",
+            )
+        )
 
     time = race({"ours": ours, "theirs": theirs}, 3)
     add(row, f"first read of {count} JPEGs of {side}x{side}", "torchvision", time)
