@@ -1,4 +1,4 @@
-"""Builds each step's batch on the training device, on a GPU one step ahead on a side stream."""
+"""Builds each step's batch on the training device, on a GPU ahead of time on a side stream."""
 
 import hashlib
 from collections.abc import Sequence
