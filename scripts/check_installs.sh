@@ -12,7 +12,7 @@ git clone -q "$root" source
 
 # A fresh environment that borrows the dependencies of `base`, which saves unpacking torch again.
 python3 -m venv base
-base/bin/pip install -q torch torchvision build
+base/bin/pip install -q torch==2.14.1 torchvision==0.29.1 build
 (cd source && ../base/bin/python -m build -q --sdist -o ../dist)
 base/bin/pip wheel -q --no-deps -w dist ./source
 base/bin/pip install -q dist/*.whl
