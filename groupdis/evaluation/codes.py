@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
+from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 from groupdis._boundary import boundary
@@ -82,7 +83,7 @@ def score_codes(
         found.scores |= group_scores({name: x[rows] for name, x in codes.items()}, ids[rows])
     for name, values in codes.items():
         found.scores[f"dimensions_{name}"] = values.shape[1]
-        found.scores[f"dimensions_in_use_{name}"] = metrics.dimensions_in_use(values)
+        found.scores[f"dimensions_in_use_{name}"] = features.rank(values)
     if group is None:
         found.verdicts = dict.fromkeys(
             DIRECTIONS, Verdict("not measured", "There is only one code.")
@@ -92,7 +93,8 @@ def score_codes(
     seen_ids = torch.tensor([i for i, name in enumerate(names) if name in seen], dtype=torch.long)
     everything = {"all images": torch.arange(count)}
     populations = everything if trained is None else _populations(trained, ids, seen_ids)
-    _judge(found, codes, ids, described, populations, group_title)
+    with threadpool_limits(1, "blas"):  # or NumPy's threads would spin while torch's work
+        _judge(found, codes, ids, described, populations, group_title)
     return found
 
 

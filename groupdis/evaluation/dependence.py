@@ -54,16 +54,19 @@ class Dependence(NamedTuple):
 
 
 class Searcher:
-    """Measures how one code (N, D) depends on targets; within `groups`, if they are given."""
+    """Measures how one code (N, D) depends on targets; within `groups`, if they are given.
 
-    def __init__(self, code: Tensor, groups: Tensor | None = None) -> None:
-        self.code, self.groups = code, groups
+    Without `apart`, `measure` leaves leaks that differ in each group to `clears_each_group`.
+    """
+
+    def __init__(self, code: Tensor, groups: Tensor | None = None, apart: bool = True) -> None:
+        self.code, self.groups, self.apart = code, groups, apart
         self._last: tuple[Tensor, Code] | None = None  # most targets are known for the same rows
 
     def measure(self, target: Target, known: Tensor | None = None) -> Dependence | None:
         """Use the rows marked in `known`. Return None if the target does not vary among them."""
         prepared = self._prepared(target, known)
-        return prepared and _measured(*prepared)
+        return prepared and _measured(*prepared, self.apart)
 
     def clears_each_group(self, target: Target, known: Tensor | None = None) -> bool | None:
         """Look only for a leak that differs in each group, and return None on any sign of one.
@@ -115,14 +118,14 @@ def _varies(values: Tensor, groups: Tensor) -> bool:
     return bool(((values[1:] != values[:-1]).any(1) & (groups[1:] == groups[:-1])).any())
 
 
-def _measured(code: Code, target: Target) -> Dependence:
+def _measured(code: Code, target: Target, apart: bool) -> Dependence:
     images, rows = len(target.values), int(code.folds.compared.sum())
     dimensions = code.white.shape[1]
     if not dimensions and rows >= FEWEST_ROWS:  # it does not vary, so it depends on nothing
         return Dependence(0.0, 0.0, 0.0, images, images)
     gain = _balancing_gain(target.values)
     tolerance, clear = _odds_times(1 / gain, TOLERANCE), _odds_times(1 / gain, CLEAR_LEAK)
-    findings = list(search(code, target)) if rows >= FEWEST_ROWS else []
+    findings = list(search(code, target, apart)) if rows >= FEWEST_ROWS else []
     # A null is no narrower than that of one function in each fold, unless it is degenerate.
     least = (2 * FOLDS) ** 0.5 / rows
     first = findings[0].share if findings else Share(0.0, 0.0, rows)

@@ -10,12 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from groupdis.evaluation.moments import gram, mean_squares, top_axes, whitening
+
 Centre = Callable[[Tensor], Tensor]  # takes from each row the mean of its group
 
 WAVES, _MOST_WAVES = 6, 20  # of an axis of a code and of a factor: one more than a curve's turns
 _SPECIAL_AXES, _ICA_STEPS, _LANDMARKS = 8, 10, 192
 _CHANGING_AXES = 3
-_CACHED_ROWS = 512
 _FARTHEST = 6  # standard deviations, beyond which an outlier counts no more
 _ROUNDING = 1e-11  # a share of the variance that float32 arithmetic can account for
 
@@ -27,12 +28,6 @@ def varying(values: Tensor) -> Tensor:
 
 def columns(values: Tensor, marked: Tensor) -> Tensor:
     return values if marked.all() else values[:, marked]
-
-
-def mean_squares(values: Tensor) -> Tensor:
-    """Of each column, with no copy of all the values."""
-    squares = (run.square().sum(0) for run in values.split(_CACHED_ROWS))
-    return sum(squares, values.new_zeros(())) / len(values)
 
 
 def standardised(values: Tensor) -> Tensor:
@@ -47,27 +42,18 @@ def beyond_rounding(deviations: Tensor, values: Tensor) -> Tensor:
     return mean_squares(deviations) > _ROUNDING / 100 * mean_squares(values)
 
 
-def whitening(rows: Tensor, least: float) -> Tensor:
-    """Return the map to uncorrelated unit columns, widest first, of rows whose mean is 0.
-
-    Directions with a variance under `least` are left out.
-    """
-    variances, axes = torch.linalg.eigh((rows.T @ rows).double() / len(rows))
-    return (axes / variances.abs().sqrt())[:, variances > least].flip(1).to(rows.dtype)
-
-
 def whitened(points: Tensor) -> Tensor:
     """Return the directions in which standardised `points` vary, as uncorrelated unit columns."""
     return (points @ whitening(points, _ROUNDING)).float()
 
 
 def rank(values: Tensor) -> int:
-    """Count the independent directions in which `values` vary."""
+    """Count the directions in which `values` vary. Columns that repeat each other count once."""
     width = values.shape[1]
     if len(values) > 2 * width and rank(values[: 2 * width]) == width:
         return width  # more rows cannot take one away
     values = standardised(values)
-    return int((torch.linalg.eigvalsh(values.T @ values / len(values)) > _ROUNDING).sum())
+    return int((torch.linalg.eigvalsh(gram(values) / len(values)) > _ROUNDING).sum())
 
 
 def waves(values: Tensor, count: int = WAVES) -> Tensor:
@@ -95,7 +81,7 @@ def special_axes(white: Tensor) -> Tensor:
     radii = white.square().sum(1, keepdim=True)
     ends = torch.arange(white.shape[1])
     ends = torch.minimum(ends, ends.flip(0)) < _SPECIAL_AXES
-    unusual = torch.linalg.eigh((white * radii).T @ white).eigenvectors[:, ends]  # FOBI
+    unusual = torch.linalg.eigh(gram(white * radii.sqrt())).eigenvectors[:, ends]  # FOBI
     for _ in range(_ICA_STEPS):
         unusual = F.normalize(white.T @ (white @ unusual) ** 3 / len(white) - 3 * unusual, dim=0)
     return torch.cat([radii, white[:, ends], white @ unusual], dim=1)
@@ -108,7 +94,9 @@ def spreads(axes: Tensor) -> Tensor:
 
 def curves(axes: Tensor) -> Tensor:
     """The family of curves along one axis. Ranks cannot tell how far out a rare class lies."""
-    return torch.cat([waves(axes), spreads(axes)[..., None]], dim=2)
+    family = waves(axes, WAVES + 1)
+    family[..., WAVES] = spreads(axes)
+    return family
 
 
 def bumps(points: Tensor) -> Tensor:
@@ -130,8 +118,9 @@ def quadratics(white: Tensor, changes: Tensor) -> Tensor:
 
     This is sliced average variance estimation.
     """
-    axes = torch.linalg.eigh(changes.flatten(0, 1).T @ changes.flatten(0, 1)).eigenvectors
-    along = (white @ axes[:, -_CHANGING_AXES:]).clamp(-_FARTHEST, _FARTHEST)
+    along = (white @ top_axes(gram(changes.flatten(0, 1)), _CHANGING_AXES)).clamp(
+        -_FARTHEST, _FARTHEST
+    )
     first, second = torch.triu_indices(along.shape[1], along.shape[1])
     pairs = along[:, first] * along[:, second]
     return pairs.sign() * pairs.abs().sqrt()  # of a square, the absolute value

@@ -61,10 +61,11 @@ def find_leaks(
     rows = judged_rows(torch.arange(len(codes[home])) if rows is None else rows, ids)
     # Time grows with rows and dimensions, so large codes get all the rows only if they need them.
     sample = judged_rows(rows, ids, max(_FIRST_ROWS, _FIRST_VALUES // codes[OTHER[home]].shape[1]))
-    leaks, untested = _Inquiry(home, codes, ids, factors, group_title, sample).leaks()
-    if len(sample) == len(rows):
-        return leaks, untested
     whole = _Inquiry(home, codes, ids, factors, group_title, rows)
+    if len(sample) == len(rows):
+        return whole.leaks()
+    # A sample has too few images of each group to show a leak of that group's own.
+    leaks, untested = _Inquiry(home, codes, ids, factors, group_title, sample, apart=False).leaks()
     if untested or any(leak.result == "not measured" for leak in leaks):
         return whole.leaks()
     confirmed = [whole.confirmed(leak) for leak in leaks]
@@ -82,10 +83,11 @@ class _Inquiry:
         factors: Mapping[str, Factor],
         group_title: str,
         rows: Tensor,
+        apart: bool = True,
     ) -> None:
         groups = None if ids is None else ids[rows]
         within = groups if home == "instance" else None
-        self.home, self.searcher = home, Searcher(codes[OTHER[home]][rows], within)
+        self.home, self.searcher = home, Searcher(codes[OTHER[home]][rows], within, apart)
         self.factors = {
             name: Target(factor.values[rows], factor.circular)
             for name, factor in factors.items()

@@ -13,15 +13,10 @@ from torch import Tensor
 
 from groupdis import ops
 from groupdis.data.factors import is_known
-from groupdis.evaluation.features import rank, varying
+from groupdis.evaluation.features import varying
 from groupdis.evaluation.probes import chance, score
 
 _BINS = 20
-
-
-def dimensions_in_use(codes: Tensor) -> int:
-    """Count the directions in which codes vary. Dimensions that repeat each other count once."""
-    return rank(codes)
 
 
 def retrieval(codes: Tensor, groups: Tensor) -> tuple[float, float]:

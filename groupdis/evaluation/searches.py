@@ -14,10 +14,11 @@ from torch import Tensor
 
 from groupdis.evaluation import features
 from groupdis.evaluation.folds import Folds, centred, numbered
-from groupdis.evaluation.shares import Share, Span, products
+from groupdis.evaluation.moments import mean_squares, products, top_axes, whitening
+from groupdis.evaluation.shares import Share, Span
 
 FEWEST_ROWS = 20  # of which a permutation null says anything
-_PERMUTATIONS, _MOST_NEIGHBOURS = 100, 3_000
+_PERMUTATIONS, _MOST_NEIGHBOURS, _NEIGHBOURS_AT_ONCE = 100, 3_000, 256
 _MOST_SIMPLE = 16  # functions of a target in the searches that cost most for each
 _MOST_RAW = 16  # dimensions whose curves are tried with their group's mean left in
 _COLLINEAR = 1e-8  # the variance below which a mix of functions of about unit size is dropped
@@ -52,20 +53,19 @@ class Code:
         deviations = self.centre(values)
         moving = features.beyond_rounding(deviations, values)
         self.values = features.columns(values, moving)
+        self._within = mean_squares(deviations)[moving]
         self.points = features.standardised(features.columns(deviations, moving))
         self.white = features.whitened(self.points)
 
     def centre(self, values: Tensor) -> Tensor:
         return centred(values, self.folds.groups) if self.grouped else values
 
-    def unit(self, functions: Tensor, most: int | None = None) -> Tensor:
+    def unit(self, functions: Tensor) -> Tensor:
         """Return `functions` mixed so that their contrasts are uncorrelated and of variance 1."""
-        contrasts = self.folds.contrasts(functions.double())
-        # Any more, and they would fit everything.
-        mixes = features.whitening(contrasts, _COLLINEAR)[:, : max(1, len(contrasts) // 3)][
-            :, :most
-        ]
-        return ((functions - functions.mean(0)).double() @ mixes).float()
+        functions = (functions - functions.mean(0)).float()
+        contrasts = self.folds.contrasts(functions)
+        most = max(1, len(contrasts) // 3)  # any more, and they would fit everything
+        return functions @ whitening(contrasts, _COLLINEAR)[:, :most]
 
     @cached_property
     def shuffles(self) -> Tensor:
@@ -79,14 +79,16 @@ class Code:
     @cached_property
     def straight(self) -> dict[str, "_Family"]:
         """The families of linear functions."""
-        families = {_DIRECTION: self.unit(self.white)[:, None], _AXIS: self.points[..., None]}
+        as_it_is = not self.folds.within and 3 * self.white.shape[1] <= len(self.white)
+        white = self.white if as_it_is else self.unit(self.white)
+        families = {_DIRECTION: white[:, None], _AXIS: self.points[..., None]}
         return {form: _Family(values.float(), self.folds) for form, values in families.items()}
 
     @cached_property
     def families(self) -> dict[str, "_Family"]:
         axes = self.axes
         if self.grouped:  # where groups differ least, a value says more than its deviation does
-            within = self.centre(self.values).var(0) / self.values.var(0)
+            within = self._within / mean_squares(self.values - self.values.mean(0))
             raw = self.values[:, within.argsort(descending=True)[:_MOST_RAW]]
             axes = torch.cat([axes, features.standardised(raw).float()], dim=1)
         bumps = self.unit(features.bumps(self.points.float()))[:, None]
@@ -110,11 +112,18 @@ class Code:
         # A jitter breaks ties, which would otherwise go to the row before, often a fellow.
         jitter = torch.randn(points.shape, generator=torch.Generator().manual_seed(0))
         points = points + 1e-2 * jitter
-        distances = torch.addmm(points.square().sum(1), points, points.T, alpha=-2)
-        if self.grouped:
-            distances.masked_fill_(groups[:, None] != groups, torch.inf)
-        nearest = torch.from_numpy(distances.fill_diagonal_(torch.inf).numpy().argmin(1))
-        return nearest.where(distances.gather(1, nearest[:, None])[:, 0].isfinite(), -1)
+        lengths, nearest = points.square().sum(1), torch.empty_like(groups)
+        groups = groups * self.grouped
+        for rows in groups.argsort(stable=True).split(_NEIGHBOURS_AT_ONCE):
+            others = ((groups >= groups[rows[0]]) & (groups <= groups[rows[-1]])).nonzero()[:, 0]
+            distances = torch.addmm(lengths[others], points[rows], points[others].T, alpha=-2)
+            distances[torch.arange(len(rows)), torch.searchsorted(others, rows)] = torch.inf
+            if self.grouped:
+                distances.masked_fill_(groups[rows, None] != groups[others], torch.inf)
+            places = torch.from_numpy(distances.numpy().argmin(1))  # several times torch's speed
+            found = distances.gather(1, places[:, None])[:, 0].isfinite()
+            nearest[rows] = others[places].where(found, -1)
+        return nearest
 
 
 class _Family:
@@ -129,7 +138,7 @@ class _Family:
         self.whiten: Tensor | None = None
         if values.shape[1] == 1:  # `Code.unit` has whitened it
             return
-        covariances = products(contrasts, contrasts) / len(contrasts)
+        covariances = products(contrasts) / len(contrasts)
         variances, axes = torch.linalg.eigh(covariances)
         self.whiten = axes * (variances.clamp(min=1e-4).rsqrt() * (variances > 1e-4))[:, None]
 
@@ -139,13 +148,13 @@ class _Family:
         With `pooled`, each fold is one cell, and all of them share their coefficients.
         """
         sums, owns = zip(*map(Span.moments, spans, self.parts), strict=True)
-        terms = torch.stack(sums if pooled else [products(part, part) for part in sums])
+        terms = torch.stack(sums if pooled else [products(part) for part in sums])
         others = [stack.sum(0) - stack for stack in (terms, torch.stack(owns))]
         scores = []
         for term, own in zip(*others, strict=True):
-            explained = (products(term, term) if pooled else term) - own
+            explained = (products(term) if pooled else term) - own
             if self.whiten is None:
-                scores.append(self.values[:, 0] @ torch.linalg.eigh(explained[0])[1][:, -1])
+                scores.append(self.values[:, 0] @ top_axes(explained[0])[:, 0])
                 continue
             sizes, mixes = torch.linalg.eigh(self.whiten.mT @ explained @ self.whiten)
             block = sizes[:, -1].argmax()
@@ -174,7 +183,11 @@ class _Functions(NamedTuple):
 
     every: Tensor
     simple: Tensor  # the first of them
-    few: Tensor  # contrasts of some mixes of those
+    mixed: Tensor  # contrasts of unit mixes of those, widest first
+
+    @property
+    def few(self) -> Tensor:
+        return self.mixed[:, :_MOST_SIMPLE]
 
 
 def _functions(code: Code, target: Target) -> _Functions:
@@ -186,13 +199,13 @@ def _functions(code: Code, target: Target) -> _Functions:
     else:
         functions, count = features.of_numbers(values, code.centre if code.grouped else None)
     simple = functions[:, :count]
-    return _Functions(functions, simple, code.folds.contrasts(code.unit(simple, _MOST_SIMPLE)))
+    return _Functions(functions, simple, code.folds.contrasts(code.unit(simple)))
 
 
-def search(code: Code, target: Target) -> Iterator[Finding]:
+def search(code: Code, target: Target, apart: bool = True) -> Iterator[Finding]:
     """Yield what each search finds, beginning with the worst direction.
 
-    `target` is in the order of `code.folds`.
+    `target` is in the order of `code.folds`. With `apart`, those of `search_apart` come last.
     """
     folds, values = code.folds, target.values
     if not folds.within:  # the target's classes are the pieces
@@ -200,8 +213,9 @@ def search(code: Code, target: Target) -> Iterator[Finding]:
         yield _nearest(code, values)
         return
     numeric, made = values.is_floating_point(), _functions(code, target)
-    functions, simple, few = made
-    every = folds.contrasts(code.unit(functions))
+    (functions, simple, every), few = made, made.few
+    if functions.shape != simple.shape:
+        every = folds.contrasts(code.unit(functions))
     if not every.shape[1]:  # the target varies only between the pieces of a group
         return
     yield from _held_out(code, code.families, every)
@@ -219,14 +233,16 @@ def search(code: Code, target: Target) -> Iterator[Finding]:
     complete = every.shape[1] == 1 and code.linear.shape[1] == code.white.shape[1]
     yield _direct(code, simple, apart=False)._replace(complete=complete)
     yield _nearest(code, simple if numeric else values)
-    yield from search_apart(code, target, made)
+    if apart:
+        yield from search_apart(code, target, made)
 
 
 def search_apart(code: Code, target: Target, made: _Functions | None = None) -> Iterator[Finding]:
     """Yield what the searches find that allow each group a pattern of its own."""
     if not code.grouped:
         return
-    folds, (functions, simple, few) = code.folds, made or _functions(code, target)
+    made = made or _functions(code, target)
+    folds, (functions, simple, _), few = code.folds, made, made.few
     if not few.shape[1]:
         return
     if (folds.pieces[folds.compared].diff() == 0).sum() >= FEWEST_ROWS:

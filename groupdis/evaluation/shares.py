@@ -1,6 +1,7 @@
 """The statistic: the share of a score's variance that some functions explain, and its interval."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from statistics import NormalDist
 from typing import NamedTuple
 
@@ -9,18 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from groupdis.evaluation.folds import numbered, sums
+from groupdis.evaluation.moments import products
 
-_FEW_CELLS = 16  # up to which a product for each cell beats a pass for each column
-_CACHED_ROWS = 512  # products of many small blocks are twice as fast in chunks of so many
 _CANDIDATES = torch.linspace(0, 1, 4001, dtype=torch.float64) ** 2  # finest near 0
-
-
-def products(left: Tensor, right: Tensor) -> Tensor:
-    """Return the inner products (blocks, K, K) of the functions of two families, block by block."""
-    if left.shape[2] == 1:
-        return (left * right).sum(0)[..., None]
-    chunks = zip(left.split(_CACHED_ROWS), right.split(_CACHED_ROWS), strict=True)
-    return sum((a.permute(1, 2, 0) @ b.transpose(0, 1) for a, b in chunks), torch.zeros(()))
 
 
 class Span:
@@ -65,9 +57,8 @@ class Span:
 
     def moments(self, family: Tensor) -> tuple[Tensor, Tensor]:
         """Return S and D, for which a block's mix w has the explained variance w'(S'S - D)w."""
-        parts = self._sums(family.flatten(1), self.functions, self._weights)
-        totals = torch.cat(list(parts)).unflatten(1, family.shape[1:])
-        return totals, products(family * self._own[:, None, None], family)
+        totals = self._sums(family.flatten(1)).unflatten(1, family.shape[1:])
+        return totals, products(family * self._own.sqrt()[:, None, None])
 
     def predictions(self, score: Tensor) -> Tensor:
         """Return what the other rows of its cell let one expect of each row's score."""
@@ -78,8 +69,9 @@ class Span:
     def shares_of_folds(self, scores: Tensor, folds: Tensor) -> float:
         """Return the explained share if each row counts with the column of its fold alone."""
         own = (F.one_hot(folds, scores.shape[1]) * self.paired[:, None]) * scores
-        expected = torch.stack([self.predictions(score) for score in scores.T], dim=1)
-        return ((own * expected).sum() / own.square().sum().clamp(min=1e-12)).item()
+        both = self._sums(torch.cat([own, scores], dim=1))
+        explained = torch.mul(*both.chunk(2, dim=1)).sum() - (self._own @ own.square()).sum()
+        return (explained / own.square().sum().clamp(min=1e-12)).item()
 
     def unevenness(self) -> float:
         """Return the functions' variance where they vary in a cell, over their pooled one."""
@@ -89,24 +81,35 @@ class Span:
 
     def _squared_sums(self, scores: Tensor, weights: Tensor) -> Tensor:
         """Return for each column s the sum over cells of  weight * |sum of s_i f_i|²."""
-        if scores.shape[1] < self.functions.shape[1] and len(self.sizes) > _FEW_CELLS:
-            parts = self._sums(self.functions, scores, weights)
-            return torch.stack([part.square_().sum() for part in parts])
-        parts = self._sums(scores, self.functions, weights)
-        return sum((part.square_().sum(0) for part in parts), torch.zeros(()))
+        total = scores.new_zeros(scores.shape[1])
+        for functions, own in self._batches(scores, weights):
+            if functions.shape[1] < functions.shape[2]:  # a cell has fewer rows than functions
+                total += ((functions @ functions.mT) @ own).mul_(own).sum((0, 1))
+            else:
+                total += (functions.mT @ own).square_().sum((0, 1))
+        return total
 
-    def _sums(self, values: Tensor, factors: Tensor, weights: Tensor) -> Iterator[Tensor]:
-        """Yield the weighted sums, over each cell, of `values` times each column of `factors`."""
-        factors = factors * weights.sqrt()[self.cells, None]
-        if len(self.sizes) <= _FEW_CELLS:
-            for rows in self._order.split(self.sizes.tolist()):
-                yield factors[rows].T @ values[rows]
-            return
-        starts, values = self.sizes.cumsum(0) - self.sizes, values.contiguous()
-        for column in factors[self._order].T.contiguous():
-            yield F.embedding_bag(
-                self._order, values, starts, mode="sum", per_sample_weights=column
-            )
+    def _sums(self, values: Tensor) -> Tensor:
+        """Return a row for each cell and function: the weighted sum of `values` times it."""
+        parts = [(f.mT @ own).flatten(0, 1) for f, own in self._batches(values, self._weights)]
+        return torch.cat(parts) if parts[1:] else parts[0]
+
+    def _batches(self, values: Tensor, weights: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield the weighted functions and the values, (cells, size, columns), size by size."""
+        functions = self.functions * weights.sqrt()[self.cells, None]
+        for shape, rows in self._by_size:
+            yield functions[rows].unflatten(0, shape), values[rows].unflatten(0, shape)
+
+    @cached_property
+    def _by_size(self) -> list[tuple[torch.Size, Tensor | slice]]:
+        """The rows of all cells of each size. A slice, where one will do, spares a copy."""
+        starts, found = self.sizes.cumsum(0) - self.sizes, []
+        for size in self.sizes.unique().tolist():
+            rows = self._order[starts[self.sizes == size, None] + torch.arange(size)]
+            flat = rows.flatten()
+            together = (flat.diff() == 1).all()
+            found.append((rows.shape, slice(int(flat[0]), int(flat[-1]) + 1) if together else flat))
+        return found
 
 
 class Share(NamedTuple):
