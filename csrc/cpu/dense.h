@@ -38,7 +38,7 @@ struct Link {
 // If the weights fit in a core's cache and there are rows enough, each thread takes its own rows
 // through all links. Otherwise the threads share the columns of one link after another.
 template <class T, class Finish>
-void run_chain(const Call& call, const std::vector<Link<T, Finish>>& links, int64_t rows) {
+void run_chain(Call& call, const std::vector<Link<T, Finish>>& links, int64_t rows) {
   using A = Acc<T>;
   constexpr int64_t kRun = 4 * kWholeTiles, kCacheBytes = 1 << 19;
   int64_t weights = 0, work = 0;
@@ -58,7 +58,7 @@ void run_chain(const Call& call, const std::vector<Link<T, Finish>>& links, int6
     });
   }
   for (const auto& [product, finish, dropout] : links) {
-    share_product(product, finish);
+    share_product(product.skipping_zeros(call), finish);
     if (dropout.active()) call.map<A>(rows, quarter_of(dropout.width), 64, dropout);
   }
 }
@@ -105,7 +105,8 @@ void dense_gradients(Call& call, const std::vector<DenseLayer<T>>& layers, int64
       });
       words = pairs;
     }
-    products.push_back({words, true, layer.in, false, layer.outputs, layer.inputs, rows});
+    const Product<T> product{words, true, layer.in, false, layer.outputs, layer.inputs, rows};
+    products.push_back(product.skipping_zeros(call));
     starts.push_back(starts.back() + 1 + products.back().blocks());
     work += products.back().work();
   }

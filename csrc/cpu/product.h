@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "cpu/launch.h"
-#include "cpu/panels.h"
+#include "cpu/sparse.h"
 
 namespace groupdis {
 
@@ -22,8 +22,7 @@ struct Product {
   using A = Acc<T>;
   // Rows that share one packing of a panel, and too few rows to be worth a packing.
   static constexpr int64_t kBlockRows = 16 * kWholeTiles, kFewRows = 2;
-  // Columns that share one pass over `a`: a panel of the widest registers, or several of others.
-  static constexpr int64_t kStripWidth = 256 / sizeof(A);
+  static constexpr int64_t kStripWidth = kStripBytes / sizeof(A);
   static constexpr int64_t kBlockValues = kBlockDepth * kPerWord<T>;
 
   // A transposed `a` holds words: its row k has word k of each row of the product.
@@ -32,6 +31,24 @@ struct Product {
   Matrix<const T> b;
   bool b_transposed;
   int64_t rows, columns, depth;
+  SparseOperand<A> sparse = {};  // `a`, if its zeros are to be skipped
+
+  // The same product, which skips the zeros of `a` if that pays. `a` must have its values by now.
+  template <class Scratch>
+  Product skipping_zeros(Scratch& call) const {
+    Product same = *this;
+    if constexpr (kPerWord<T> == 1) {
+      SparseOperand<A> own{a[0], a.stride, 1, rows, depth};
+      if (a_transposed) std::swap(own.row_step, own.step);
+      if (rows > kFewRows && columns >= 4 * kStripWidth && depth > 0 && own.is_sparse()) {
+        const auto room = call.template scratch<int64_t>(ceil_div(depth, kRunLength), rows);
+        own.marks = {reinterpret_cast<Marks*>(room[0]), rows};
+        own.mark();
+        same.sparse = own;
+      }
+    }
+    return same;
+  }
 
   int64_t strips() const { return ceil_div(columns, kStripWidth); }
   int64_t blocks() const { return ceil_div(rows, kBlockRows) * strips(); }
@@ -64,6 +81,9 @@ struct Product {
     };
     if (rows <= kFewRows && b_transposed && !a_transposed) {
       return by_dot_products(range, column, width, receiver, &hand_over);
+    }
+    if constexpr (kPerWord<T> == 1) {
+      if (sparse.data) return by_marks(range, column, width, receiver, &hand_over);
     }
     by_tiles(range, column, width, receiver, &hand_over);
   }
@@ -115,6 +135,15 @@ struct Product {
         if (k + values == depth) receive(erased, first, count, sums);
       }
     }
+  }
+
+  __attribute__((noinline)) void by_marks(Range range, int64_t column, int64_t width,
+                                          Receiver receive, const void* erased) const {
+    const int64_t start = column + width - kStripWidth;  // the last strip overlaps the one before
+    alignas(64) Sums<T> sums[kBlockRows * kStripWidth / kLanes<T>];
+    const Matrix<const T> strip{b_transposed ? b[start] : b[0] + start, b.stride};
+    sparse.times(strip, b_transposed, range.begin, range.size(), sums);
+    receive(erased, range.begin, range.size(), reinterpret_cast<A*>(sums) + (column - start));
   }
 
   // Reads `b` as it lies, with k across the lanes.
