@@ -10,8 +10,8 @@ struct Moments {
   V mean, variance;
 };
 
-// Some columns `at` of a matrix, and the way down its rows. On the CPU, one launch row walks down
-// all columns. On CUDA, a launch row is a column, whose rows its team shares.
+// Some columns `at` of a matrix, and the way down its rows. On the CPU, each launch row walks down
+// its part of the columns. On CUDA, a launch row is a column, whose rows its team shares.
 template <bool kShared, class Row, class At>
 struct Down {
   using Value = typename At::Value;
@@ -52,7 +52,7 @@ struct Down {
 template <bool kShared, class Rule>
 struct ByColumn {
   Rule rule;
-  int64_t rows, width;
+  int64_t rows, width, parts;
 
   template <class Row>
   GD_FN void operator()(const Row& row) const {
@@ -61,7 +61,10 @@ struct ByColumn {
     if constexpr (kShared) {
       run(row.column(row.index));
     } else {
-      row.each(width, run);
+      int64_t turn = 0;
+      row.each(width, [&](auto at) GD_LAMBDA {
+        if (turn++ % parts == row.index) run(at);
+      });
     }
   }
 };

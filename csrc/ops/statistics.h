@@ -7,8 +7,9 @@ namespace groupdis {
 
 template <class A, class Rule>
 void by_column(Call& call, int64_t rows, int64_t width, int64_t cost, const Rule& rule) {
-  const ByColumn<!Call::kOnHost, Rule> kernel{rule, rows, width};
-  if (Call::kOnHost) return call.map<A>(1, width, cost * rows, kernel);
+  const int64_t parts = greater(1, lesser(width / 16, 16));
+  const ByColumn<!Call::kOnHost, Rule> kernel{rule, rows, width, parts};
+  if (Call::kOnHost) return call.map<A>(parts, width / parts, cost * rows, kernel);
   call.reduce<A>(width, rows, cost, kernel);
 }
 
