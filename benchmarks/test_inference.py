@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from benchmarks.baselines import fastest_cudnn
 from benchmarks.measure import DEVICE, Job, peak_bytes
-from benchmarks.workloads import workload
+from benchmarks.workloads import digits, workload
 from groupdis import ops
 from groupdis.nn import Dense, HalvingConv
 
@@ -31,10 +31,19 @@ def plain(layers: Iterable) -> nn.Sequential:
     return stack
 
 
+def pixels(kind: str, count: int) -> Tensor:
+    """Digits are mostly zeros, which a dense layer skips. Noise has nearly none."""
+    if kind == "noise":
+        return torch.randint(256, (count, 3, 28, 28), dtype=torch.uint8, device=DEVICE)
+    grey = digits()[0].images
+    return grey[torch.arange(count) % len(grey)].repeat(1, 3, 1, 1).to(DEVICE)
+
+
 @pytest.mark.parametrize("count", [1, pytest.param(60_000, marks=pytest.mark.long)])
 @pytest.mark.parametrize("name", ["default", "thesis"])
-@pytest.mark.parametrize("call", ["encode", "decode"])
-def test_inference(call: str, name: str, count: int, race: Callable, row: Callable) -> None:
+@pytest.mark.parametrize("job", ["encode digits", "encode noise", "decode"])
+def test_inference(job: str, name: str, count: int, race: Callable, row: Callable) -> None:
+    call, _, kind = job.partition(" ")
     model = workload(name, precision="fp32").model.eval()
     convs, head = plain(model.encoder.convs), plain(model.encoder.mlp)
     tail, deconvs = plain(model.decoder.mlp), plain(model.decoder.convs)
@@ -61,7 +70,7 @@ def test_inference(call: str, name: str, count: int, race: Callable, row: Callab
             out[start : start + size] = function(rows[start : start + size])
         return out
 
-    images = torch.randint(256, (count, 3, 28, 28), dtype=torch.uint8, device=DEVICE)
+    images = pixels(kind, count)
     instance, group = torch.randn(2, count, 15, device=DEVICE)
 
     def theirs(function: Callable, size: int) -> Job:
@@ -87,7 +96,7 @@ def test_inference(call: str, name: str, count: int, race: Callable, row: Callab
     row(
         "Encoding and decoding, ms",
         {
-            "call": f"{name} {call}",
+            "call": f"{name} {job}",
             "images": str(count),
             **{way: f"{s * 1e3:.{3 if count == 1 else 0}f}" for way, s in shown.items()},
             "speed-up": f"{time[fastest] / time['ours']:.2f}x",

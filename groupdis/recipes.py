@@ -29,7 +29,7 @@ from groupdis.data.groups import require_usable
 from groupdis.data.imageset import require_varied
 from groupdis.data.source import Images, labels_for, positive
 from groupdis.methods import METHODS, Method, presets
-from groupdis.models import VAE, ContextVAE, Model
+from groupdis.models import VAE, ContextVAE, GroupAAE, Model
 from groupdis.models.base import NETWORK, as_network
 from groupdis.nn.own import is_frozen
 from groupdis.training import Settings, Trainer, room
@@ -59,7 +59,11 @@ class Recipe:
         arguments = self.arguments if self.start is None else self.start.arguments
         latent = max(32, sum(arguments.get(name, 0) for name in _SIZES))
         network, device = as_network(arguments["network"]), resolve_device(self.settings.device)
-        room.require_room_to_train(self.source, network, latent, device, Ranks().count)
+        swaps = issubclass(self.method.model_class, GroupAAE) and isinstance(
+            self.source, GroupedImages
+        )
+        swaps = swaps and arguments.get("fit_swapper") is not False
+        room.require_room_to_train(self.source, network, latent, device, Ranks().count, swaps)
 
     @exhaustion_explained(room.ADVICE)
     def trainer(self) -> Trainer[Any]:

@@ -16,7 +16,7 @@ from groupdis.nn.optimizer import descend
 if TYPE_CHECKING:
     from groupdis.models.grouped import GroupModel
 
-_GROUPS, _MEMBERS = 8, 4
+GROUPS, MEMBERS = 8, 4  # the most in a batch
 _OWN_SHARE = 0.06  # of the pairs are an image with itself
 _TRUE_SHARE = 0.25  # of the images keep their group code as it is
 
@@ -29,8 +29,8 @@ def fit_swapper(
     """
     swapper, source = model.swapper, copy.copy(source)
     assert swapper is not None
-    source.groups_per_batch = min(_GROUPS, source.groups_per_batch)
-    source.members = min(_MEMBERS, source.members)
+    source.groups_per_batch = min(GROUPS, source.groups_per_batch)
+    source.members = min(MEMBERS, source.members)
     feed = Feed(source, model.device, seed=int(torch.randint(1 << 62, ())))
     batch = feed.load(0)
     assert isinstance(batch, GroupBatch)
