@@ -93,13 +93,13 @@ def test_snapping_suits_thin_codes_and_takes_a_new_groups_offset_out():
         def draw(count):
             return (torch.cat([codes(count), torch.zeros(count, 1)], dim=1),) * 2
 
-        return maps.Fitting(draw, 1, 9999, (torch.ones(13), torch.full((13,), 0.01)))
+        return maps.Fitting(draw, 1, 9999, (torch.ones(13), noise))
 
     def ring(count):
         angles = 7 * torch.rand(count, 1)
         return torch.cat([angles.cos(), angles.sin(), 0.01 * torch.randn(count, 10)], dim=1)
 
-    snap = maps.Snap(12)
+    snap, noise = maps.Snap(12), torch.full((13,), 0.005)
     assert not snap.suits(job(lambda count: torch.randn(count, 12)))[0]
     assert snap.suits(job(ring))[0]
     snap.fit(job(ring))
@@ -107,6 +107,10 @@ def test_snapping_suits_thin_codes_and_takes_a_new_groups_offset_out():
     snapped = snap(torch.cat([poses + 0.5 * torch.eye(12)[2], group], dim=1))
     assert (snapped[:, :12] - poses).abs().max() < 0.1
     assert torch.equal(snapped[:, 12:], group)
+    noise[0] = 1e-4  # a sharp dimension must not decide alone which codes are near
+    snap.fit(job(ring))
+    moved = snap(torch.cat([1.2 * poses, group], dim=1))[:, :12]
+    assert (moved - poses).abs().max() < 0.1
 
 
 def test_training_itself_chooses_the_flow_where_the_group_decides_the_instances():

@@ -15,9 +15,9 @@ from groupdis.maps.chain import CodeMap, Fitting
 from groupdis.ops._backend import use_kernel
 
 _ANCHORS = 2048
-_WIDTH = 1.5  # of the kernel, in standard deviations of the posteriors
+_WIDTH = 2.2  # of the kernel, in typical standard deviations of the posteriors
 _OWN = 3  # of a code's nearest anchors, this many might be the same image drawn again
-_MOST_LOST = 0.25  # of the variance that instance codes cause in decoded pictures
+_MOST_LOST = 1 / 3  # of the variance that instance codes cause in decoded pictures
 _JUDGED, _JUDGED_VALUES = 512, 1 << 22  # the most pictures, and values in them
 
 
@@ -61,8 +61,11 @@ class Snap(CodeMap):
         return ""
 
     def _fit_scale(self, job: Fitting) -> None:
+        """One width serves all dimensions, since a new group misses as far in the sharp ones."""
         assert job.signal_and_noise is not None
-        self.scale.copy_(job.signal_and_noise[1][: len(self.scale)].rsqrt() / _WIDTH)
+        signal, noise = (x[: len(self.scale)] for x in job.signal_and_noise)
+        typical = (F.normalize(signal, p=1, dim=0) @ noise.log()).exp()
+        self.scale.copy_(typical.rsqrt() / _WIDTH)
 
     def _mean(self, codes: Tensor, anchors: Tensor, barred: Tensor | float = 0) -> Tensor:
         """It is attention, whose scores are minus half the squared distances up to a constant."""
