@@ -33,7 +33,7 @@ Phase = Callable[[Any], Losses]
 
 # encode and decode work through runs of about this many image values, which bounds their memory
 # and is long enough for efficient products.
-_RUN_VALUES = {"cpu": 3 << 18, "other": 1 << 25}
+_RUN_VALUES = {"cpu": 3 << 19, "other": 1 << 25}
 _MOST_SCALED_VALUES = 1 << 25  # that a scaler is fitted on
 
 
