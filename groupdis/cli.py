@@ -125,7 +125,7 @@ def main() -> None:
 @click.option("--train-encoder", is_flag=True, help="Let that model learn too.")
 @click.option("--init", type=PATH, metavar="RUN", help="Start from this run's model.")
 @click.option("--members", type=POSITIVE, metavar="N", help="Of each group in a batch. [8 in aae]")
-@_switch("--augment", "Mirror and warp each group. [auto: with few images]")
+@_switch("--augment", "Warp groups and mirror batches. [auto: with few images]")
 @_switch("--flow", "Even out the instance code afterwards. [auto: if a stubborn leak is left]")
 @options(*commands.TRAINING_OPTIONS)
 @plain_errors

@@ -76,7 +76,7 @@ class GroupedImages(GroupSource):
     Every group is equally likely, and appears at most once in a batch. One with fewer than
     `members` images repeats them. Groups of one image would teach the group code to describe single
     images, so they fill at most an eighth of a batch. With `vary`, all members of a group are
-    mirrored and warped alike at random, which makes many groups out of few.
+    warped alike at random, which makes many groups out of few, and half the batches are mirrored.
     """
 
     repeats_edge = True  # a black border would show the warp, and so the group
@@ -121,7 +121,8 @@ class GroupedImages(GroupSource):
         (height, width), shape = self.image_shape[1:], (len(plan.rows), self.groups_per_batch)
         reach = 0.03 * torch.tensor([[1, 1, width / 2], [1, 1, height / 2]])
         maps = torch.eye(2, 3) + reach * torch.randn(*shape, 2, 3, generator=generator)
-        maps[..., 0] *= 2 * torch.randint(2, (*shape, 1), generator=generator) - 1
+        # Beside a plain group, a mirrored one would force the instance code to take b for d.
+        maps[..., 0] *= 2 * torch.randint(2, (shape[0], 1, 1), generator=generator) - 1
         maps = maps.repeat_interleave(self.members, 1)
         return plan._replace(maps=maps) if min(height, width) > 1 else plan
 
