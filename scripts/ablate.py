@@ -27,6 +27,7 @@ ROWS: dict[str, dict[str, Any]] = {
     "no augmentation": {"augment": False},
     **{method: {"preset": method} for method in ("mlvae", "gvae", "dcodr")},
 }
+SHOWN = "psnr", "retrieval_map_group", "prior_distance_instance", "prior_distance_group"
 Scores = dict[str, float]
 
 
@@ -45,9 +46,10 @@ def measured(
     """Yield the row `name` and, after the default's, one without each of its maps."""
 
     def scores(model: groupdis.models.Model) -> Scores:
-        found = groupdis.evaluate(model, train, test, progress=False).as_json()["scores"]
-        shown = ("psnr", "retrieval_map_group")
-        return {name: score for name, score in found.items() if "_from_" in name or name in shown}
+        found = groupdis.evaluate(model, train, test, progress=False).as_json()
+        kept = {k: v for k, v in found["scores"].items() if "_from_" in k or k in SHOWN}
+        effects = {name: verdict["effect"] for name, verdict in found["verdicts"].items()}
+        return kept | {name: effect for name, effect in effects.items() if effect is not None}
 
     usual = recipes.plan("aae", train)
     how: dict[str, Any] = {
@@ -69,6 +71,7 @@ def measured(
 @click.command(help=__doc__)
 @click.argument("data", type=commands.PATH)
 @click.option("--only", multiple=True, type=click.Choice(list(ROWS)), help="Repeat for more.")
+@click.option("--image-size", type=commands.POSITIVE, help="Smaller images are quicker.")
 @click.option("--steps", type=commands.POSITIVE)
 @click.option(
     "--folds",
@@ -77,8 +80,10 @@ def measured(
     help="Average over so many runs, each with its own seed and held-out groups. [1]",
 )
 @commands.plain_errors
-def main(data: Path, only: tuple[str, ...], steps: int | None, folds: int) -> None:
-    images, runs = groupdis.load_images(data), defaultdict(list)
+def main(
+    data: Path, only: tuple[str, ...], image_size: int | None, steps: int | None, folds: int
+) -> None:
+    images, runs = groupdis.load_images(data, size=image_size), defaultdict(list)
     for name in only or ROWS:
         for fold in range(folds):
             for row, scores in measured(name, *split(images, fold), steps, fold):
