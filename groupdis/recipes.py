@@ -39,7 +39,7 @@ from groupdis.training.settings import resolve_device
 Choices = dict[str, tuple[str, str]]
 
 _FEW_IMAGES = 5_000  # on fewer, a model learns its groups by heart
-_IMAGES_FOR_STEPS = 10_000  # that a method's steps suit. More images get more.
+_IMAGES_FOR_STEPS = 12_000  # that a method's steps suit. More images get more.
 _SIZES = ("instance_dims", "group_dims", "latent")
 ASKED = "as asked"
 

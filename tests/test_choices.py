@@ -52,6 +52,21 @@ def test_few_images_are_augmented(images, groups, asked, augmented):
     assert trainer.model.choices["augment"][0] == ("on" if augmented else "off")
 
 
+def test_groups_get_their_own_warps_but_a_batch_is_mirrored_as_one():
+    source = data.GroupedImages(IMAGES, LABELS, 6, 3, vary=True)
+    warps = source.plan(200, torch.Generator().manual_seed(0)).maps.unflatten(1, (6, 3))
+    assert (warps == warps[:, :, :1]).all()
+    assert (warps[:, 0] != warps[:, 1]).all()
+    mirrored = (warps[..., :2].det() < 0).flatten(1)
+    assert (mirrored == mirrored[:, :1]).all()
+    assert 80 < mirrored[:, 0].sum() < 120
+
+
+@pytest.mark.parametrize(("images", "steps"), [(12_000, 4000), (30_000, 10_000), (90_000, 20_000)])
+def test_more_images_get_more_steps(images, steps):
+    assert recipes.plan("aae", noise(images), torch.arange(images) % 99).settings.steps == steps
+
+
 @pytest.mark.parametrize(
     ("images", "leak", "noise", "suits"),
     [(5000, 0.6, 0.1, True), (4999, 2, 0.1, False), (5000, 0.1, 0.1, False), (5000, 2, 9, False)],
