@@ -17,7 +17,7 @@ from groupdis.ops._backend import use_kernel
 _ANCHORS = 2048
 _WIDTH = 2.2  # of the kernel, in typical standard deviations of the posteriors
 _OWN = 3  # of a code's nearest anchors, this many might be the same image drawn again
-_MOST_LOST = 1 / 3  # of the variance that instance codes cause in decoded pictures
+_MOST_LOST = 0.4  # of the variance that instance codes cause in decoded pictures
 _JUDGED, _JUDGED_VALUES = 512, 1 << 22  # the most pictures, and values in them
 
 

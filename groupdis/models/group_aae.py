@@ -110,7 +110,7 @@ class GroupAAE(AdversarialModel):
             group_kl=Rising(0.15),
             contrast=40,
             spread=Rising(60),
-            discrepancy=Rising(700),
+            discrepancy=Rising(1500),
             leak=Rising(15),
             pair_critic=1,
         )
