@@ -117,7 +117,7 @@ def kernel_calls(device):
         "adversarial_loss": (x[:, ::2], y, None, True),
         "bias_activation_": (x.clone(), y, z[0], -1.0, 0.5, key),
         "bias_activation_backward": (x, y, z[0], 0.2, 0.5, key, True),
-        "dense_layers": (x, *dense, True, True),
+        "dense_layers": (x, *dense, True, True, True),
         "dense_layers_backward": (x[:, :3], y[:, :3], x, x.new_ones(55), *dense, True, True),
         "adversarial_game": ([x.view(-1, 1), y.view(-1, 1)], None, one),
         "scale_": (x.clone(), 2 * one),

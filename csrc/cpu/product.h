@@ -22,7 +22,7 @@ struct Product {
   using A = Acc<T>;
   // Rows that share one packing of a panel, and too few rows to be worth a packing.
   static constexpr int64_t kBlockRows = 16 * kWholeTiles, kFewRows = 2;
-  static constexpr int64_t kStripWidth = kStripBytes / sizeof(A);
+  static constexpr int64_t kStripWidth = SparseOperand<A>::kStripWidth;
   static constexpr int64_t kBlockValues = kBlockDepth * kPerWord<T>;
 
   // A transposed `a` holds words: its row k has word k of each row of the product.

@@ -25,7 +25,7 @@ def dense(
 ) -> Any:
     if contested or torch.is_grad_enabled():
         return apply(_Dense, x, settings, wide, contested, *parameters)
-    return _dense(x, parameters, settings, _keys(x, settings), wide, False)[1]
+    return _dense(x, parameters, settings, _keys(x, settings), wide, False, False)[0]
 
 
 def convolutions(
@@ -53,7 +53,7 @@ class _Dense(Function):
         ctx: Any, x: Tensor, settings: list[float], wide: bool, contested: bool, *parameters: Tensor
     ) -> Any:
         keys = _keys(x, settings)
-        tape, *outs = _dense(x, parameters, settings, keys, wide, contested)
+        tape, *outs = _dense(x, parameters, settings, keys, wide, contested, True)
         ctx.save_for_backward(x, tape, *parameters, *keys)
         ctx.settings = settings
         ctx.set_materialize_grads(False)
@@ -114,13 +114,14 @@ def _fake_dense_layers(
     keys: list[Tensor],
     wide: bool,
     twice: bool,
+    taped: bool,
 ) -> list[Tensor]:
     *inner, last = (bias.shape[0] for bias in parameters[1::2])
-    taped = sum(2 * width if settings[2 * i] < 0 else width for i, width in enumerate(inner))
-    taped += last if settings[-2] != 1 else 0
+    saved = sum(2 * width if settings[2 * i] < 0 else width for i, width in enumerate(inner))
+    saved += last if settings[-2] != 1 else 0
     like, rows = parameters[0], x.shape[0]
     out = wide_empty(like, rows, last) if wide else like.new_empty(rows, last)
-    return [like.new_empty(rows * taped), out] + [wide_empty(like, rows, last)] * twice
+    return [like.new_empty(rows * saved)] * taped + [out] + [wide_empty(like, rows, last)] * twice
 
 
 @register_fake(_dense_backward)

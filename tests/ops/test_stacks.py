@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.profiler import ProfilerActivity, profile
 
 from groupdis import ops
 from tests.ops.cases import DTYPES, TOLERANCE, assert_matches_float64, assert_near
@@ -62,6 +63,23 @@ def test_mlps(dtype, device):
     ]:
         inputs = stack_inputs((rows, widths[0]), widths, (), dtype, device)
         assert_matches_float64(partial(mlp, SMOOTH * 3), inputs, slack=4)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("rows", [0, 1, 9, 300])
+def test_an_mlp_gives_the_same_without_gradients(rows, dtype, device):
+    inputs = stack_inputs((rows, 7), (7, 40, 3, 9, 17, 56, 2), (), dtype, device)
+    (taped,) = mlp(["silu", "relu"] * 3, *inputs)
+    with torch.no_grad():
+        assert torch.equal(mlp(["silu", "relu"] * 3, *inputs)[0], taped)
+
+
+def test_without_gradients_an_mlp_holds_two_layers_at_a_time():
+    inputs = stack_inputs((1000, 1), (1, *[50] * 8, 1), (), torch.float32)
+    with torch.no_grad(), profile(activities=[ProfilerActivity.CPU], profile_memory=True) as run:
+        mlp(["silu"] * 9, *inputs)
+    sizes = [e.nbytes() for e in run.profiler.kineto_results.events() if e.name() == "[memory]"]
+    assert sum(size for size in sizes if size > 0) == 4 * 1000 * (2 * 50 + 1)
 
 
 def test_an_mlp_of_more_layers_than_one_launch_holds(device):

@@ -64,6 +64,18 @@ struct DenseStack {
     }
   }
 
+  // Without a tape, the inner layers write to two buffers in turn. Each buffer has one stride, so a
+  // row never overlaps another that is still at an earlier layer.
+  void take_turns() {
+    const size_t inner = layers.size() - 1;
+    for (size_t first = 0; first < 2 && first < inner; ++first) {
+      int64_t width = 0;
+      for (size_t i = first; i < inner; i += 2) width = greater(width, layers[i].outputs);
+      const Matrix<T> buffer = call.scratch<T>(rows, width);
+      for (size_t i = first; i < inner; i += 2) layers[i + 1].in = layers[i].out = buffer;
+    }
+  }
+
   // A matrix of type T, or a wider one, as one of type T.
   Matrix<const T> read(const Tensor& tensor, int64_t width) const {
     return holds<T>(tensor) ? call.input<T>(tensor, rows, width) : copy(tensor, width, {}, {});
@@ -111,16 +123,22 @@ struct DenseStack {
   }
 };
 
-// Returns the tape and the result, which comes `twice` for the two sides of a contest.
+// Returns the tape if `taped`, and the result, which comes `twice` for the two sides of a contest.
 inline std::vector<Tensor> dense_layers(const Tensor& x, const std::vector<Tensor>& parameters,
                                         const std::vector<double>& settings,
-                                        const std::vector<Tensor>& keys, bool wide, bool twice) {
+                                        const std::vector<Tensor>& keys, bool wide, bool twice,
+                                        bool taped) {
   Call call(x);
   return with_product_type(parameters.at(0), [&](auto type) {
     using T = decltype(type);
     DenseStack<T> stack(call, x, parameters, settings, keys);
-    std::vector<Tensor> results{call.empty<T>({stack.rows * stack.tape_width}, {1})};
-    stack.lay_out(static_cast<T*>(results[0].data_ptr()));
+    std::vector<Tensor> results;
+    if (taped) {
+      results.push_back(call.empty<T>({stack.rows * stack.tape_width}, {1}));
+      stack.lay_out(static_cast<T*>(results[0].data_ptr()));
+    } else {
+      stack.take_turns();
+    }
     stack.layers[0].in = stack.read(x, stack.layers[0].inputs);
     stack.add_result(results, stack.layers.back().outputs, wide, twice, [&](Matrix<T> matrix) {
       stack.layers.back().out = matrix;
@@ -130,8 +148,8 @@ inline std::vector<Tensor> dense_layers(const Tensor& x, const std::vector<Tenso
   });
 }
 GD_OP(dense_layers,
-      "(Tensor x, Tensor[] parameters, float[] settings, Tensor[] keys, bool wide, bool twice)"
-      " -> Tensor[]");
+      "(Tensor x, Tensor[] parameters, float[] settings, Tensor[] keys, bool wide, bool twice,"
+      " bool taped) -> Tensor[]");
 
 // Returns the gradient of x if wanted, and then those of the parameters if wanted. In a contest,
 // the first follows from `rival` instead of `grad`.
