@@ -18,6 +18,7 @@ FEWEST_IMAGES = 5_000  # on fewer, a flow learns them by heart
 # A leak is stubborn if the instance code explains this share of a fellow's group code. It is low,
 # because the critic hides from the neighbours much of what a probe can still read.
 _STUBBORN, _JUDGED, _NEIGHBOURS = 0.1, 4096, 16
+_BLURRED = 0.2  # the share of the group code's variance within groups from which it cannot steer
 
 
 class Flow(CodeMap):
@@ -54,18 +55,21 @@ class Flow(CodeMap):
     def suits(self, job: Fitting) -> tuple[bool, str]:
         """Where the group decides what instances there can be, as a digit decides its strokes, no
         term keeps it out of the instance code. The flow also needs one image to tell its group code
-        well, or it would stir that code's errors into the instance code. The share that is measured
-        here, by nearest neighbours, is large only if both hold.
+        well, or it would stir that code's errors into the instance code.
         """
         if job.images < FEWEST_IMAGES:
             return False, f"under {FEWEST_IMAGES:,} images"
         own, fellows = job.draw(_JUDGED)
         instance, group = own[:, : self.dims[0]], fellows[:, self.dims[0] :]
+        variance = group.var(0).mean()
+        within = float((own[:, self.dims[0] :] - group).square().mean() / 2 / variance)
+        if within > _BLURRED:
+            return False, f"{within:.0%} of the group code's variance lies within groups"
         # Fellows in a batch have their codes in common, so the two parts are of different batches.
         asked = len(own) // 4
         distances = torch.cdist(instance[:asked], instance[asked:])
         guessed = group[asked:][distances.topk(_NEIGHBOURS, largest=False).indices].mean(1)
-        share = float(1 - (guessed - group[:asked]).square().mean() / group.var(0).mean())
+        share = float(1 - (guessed - group[:asked]).square().mean() / variance)
         why = f"the instance code explains {max(0, share):.0%} of a fellow's group code"
         return share > _STUBBORN, why
 
