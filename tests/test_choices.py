@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 
 import numpy as np
 import pytest
@@ -69,7 +70,7 @@ def test_more_images_get_more_steps(images, steps):
 
 @pytest.mark.parametrize(
     ("images", "leak", "noise", "suits"),
-    [(5000, 0.6, 0.1, True), (4999, 2, 0.1, False), (5000, 0.1, 0.1, False), (5000, 2, 9, False)],
+    [(5000, 0.6, 0.1, True), (4999, 2, 0.1, False), (5000, 0.1, 0.1, False), (5000, 2, 1.4, False)],
 )
 def test_a_flow_suits_a_stubborn_leak_of_a_clear_group(images, leak, noise, suits):
     def draw(count):
@@ -90,8 +91,24 @@ def test_the_discrepancy_yields_to_a_flow_in_large_groups(groups, flow, light):
     full = model.phases()[0](batch)["discrepancy"]
     model.begin(source)
     share = (model.phases()[0](batch)["discrepancy"] / full).item()
-    assert share == pytest.approx(0.05 if light else 1)
+    assert share == pytest.approx(0.025 if light else 1)
     assert model.choices["pressure"][0] == ("light" if light else "full")
+
+
+@pytest.mark.parametrize(
+    ("step", "chance", "share"), [(50, 0.15, 0.25), (50, 0.7, 1), (10, 0.15, 0.5)]
+)
+def test_the_pressure_eases_where_an_image_hardly_shows_its_group(step, chance, share):
+    """At step 10 the weights are half way up, and the group code is given time."""
+    trainer = recipes.grouped(noise(64), torch.arange(64) % 8, steps=100, device="cpu")
+    model, trainer.steps_done = trainer.model, step
+    trainer.history = [[step, *(-math.log(chance) * (n == "contrast") for n in model.loss_weights)]]
+    with trainer.running() as make_step:
+        make_step()
+    for name in ("discrepancy", "leak"):
+        assert model.weights_of([name])[0].item() == pytest.approx(share * model.loss_weights[name])
+    assert model.contrast_weight == 40
+    assert ("easing" in model.choices) == (share == 0.25)
 
 
 def test_the_mask_keeps_a_wide_group_dimension_however_noisy():

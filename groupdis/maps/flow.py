@@ -18,7 +18,7 @@ FEWEST_IMAGES = 5_000  # on fewer, a flow learns them by heart
 # A leak is stubborn if the instance code explains this share of a fellow's group code. It is low,
 # because the critic hides from the neighbours much of what a probe can still read.
 _STUBBORN, _JUDGED, _NEIGHBOURS = 0.1, 4096, 16
-_BLURRED = 0.2  # the share of the group code's variance within groups from which it cannot steer
+_BLURRED = 0.1  # the share of the group code's variance within groups from which it cannot steer
 
 
 class Flow(CodeMap):

@@ -4,9 +4,9 @@ Pooling alone constrains only a group's mean. That leaves an image's group code 
 that image, and its instance code to name the group. docs/methods.md gives the objective.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
-from math import prod
+from math import exp, prod
 from typing import Any
 
 import torch
@@ -21,7 +21,7 @@ from groupdis.losses.adversary import DISCRIMINATOR
 from groupdis.maps.flow import FEWEST_IMAGES
 from groupdis.models.adversarial import AdversarialModel
 from groupdis.models.base import Phase, as_network, phase
-from groupdis.models.objective import Losses, Rising
+from groupdis.models.objective import RISE, Losses, Rising
 from groupdis.models.swapping import fit_swapper
 from groupdis.models.thesis_aae import PlainAAE, ThesisAAE
 from groupdis.nn import Network
@@ -33,7 +33,8 @@ FLOW = Network(hidden=(128, 128), activation="silu")
 SWAPPER = Network(channels=(24, 48, 64), hidden=(256, 256), activation="silu")
 _MOST_SWAPPER_STEPS = 3000
 _LARGE_GROUP = 500  # images
-_LIGHT = 0.05  # the share of the terms against leaks that counts for such groups
+_LIGHT = 0.025  # the share of the terms against leaks that counts for such groups
+_CLEAR = 0.6  # the chance that a group code picks its group, from which those terms count in full
 # The weights suit images of this many values. A sum over more would outweigh the other terms, and
 # one over fewer would pay for too few instance dimensions.
 _USUAL_VALUES = 4096
@@ -165,6 +166,18 @@ class GroupAAE(AdversarialModel):
     def _group_terms(self, codes: Tensor, groups: Tensor, count: int) -> Losses:
         spread, of_group = self.spread(codes, groups, count)
         return {"contrast": self.contrast(codes, groups, of_group.mean), "spread": spread}
+
+    def shares(self, progress: float, recent: Mapping[str, float]) -> dict[str, float]:
+        """What one image hardly shows of its group cannot be moved into the group code, and to
+        press on would cost the instance code its content.
+        """
+        chance = exp(-recent["contrast"])
+        share = 1 if progress < RISE else min(1, chance / _CLEAR)
+        self.choices.pop("easing", None)
+        if share < 1:
+            why = f"a group code picks its group among a batch's with a chance of {chance:.0%}"
+            self.choices["easing"] = f"to {share:.0%} of the pressure", why
+        return {"discrepancy": share, "leak": share}
 
     def begin(self, source: Source) -> None:
         super().begin(source)

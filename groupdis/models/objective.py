@@ -1,12 +1,13 @@
 """A weighted sum of named losses, whose weights may follow a schedule."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 Losses = dict[str, Tensor]
+RISE = 0.2  # the share of a run over which a weight rises
 
 
 @dataclass(frozen=True)
@@ -17,7 +18,7 @@ class Rising:
     start: float = 0.0
 
     def __call__(self, progress: float) -> float:
-        return min(1.0, max(0.0, progress - self.start) / 0.2)
+        return min(1.0, max(0.0, progress - self.start) / RISE)
 
 
 class Objective(nn.Module):
@@ -40,13 +41,19 @@ class Objective(nn.Module):
         for name in self._changes:
             self._require_loss(name)
 
-    def set_progress(self, progress: float) -> None:
+    def set_progress(self, progress: float, recent: Mapping[str, float] | None = None) -> None:
+        """`recent` holds each loss's mean over the last few steps, which a model may heed."""
+        shares = self.shares(progress, recent) if recent else {}
         for name, schedule in self.schedules.items():
             self._require_loss(name)
-            weight = self.loss_weights[name] * schedule(progress)
+            weight = self.loss_weights[name] * schedule(progress) * shares.get(name, 1)
             if weight != self._scheduled.get(name):
                 self._weight(name).fill_(weight)
                 self._scheduled[name] = weight
+
+    def shares(self, progress: float, recent: Mapping[str, float]) -> dict[str, float]:
+        """Return further factors on scheduled weights, in the light of the recent losses."""
+        return {}
 
     def weights_of(self, losses: Losses) -> list[Tensor]:
         return [self._weight(name) for name in losses]

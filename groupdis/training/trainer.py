@@ -117,7 +117,7 @@ class Trainer[AnyModel: Model]:
                     raise RuntimeError("step was called after its `with trainer.running()` ended")
                 self.feed.load(self.steps_done)
                 self.optimizer.rate.fill_(self.settings.rate_at(self.steps_done))
-                self.model.set_progress(self.steps_done / self.settings.steps)
+                self.model.set_progress(self.steps_done / self.settings.steps, self._last_logged())
                 # Noise depends on the step alone, so a checkpoint needs no generator's state.
                 reseed(self.device, self.settings.seed, 2, self.steps_done, self.ranks.rank)
                 update()
@@ -213,6 +213,10 @@ class Trainer[AnyModel: Model]:
         """Return the history by column."""
         names = ["step", *self.model.loss_weights]
         return {name: [row[i] for row in self.history] for i, name in enumerate(names)}
+
+    def _last_logged(self) -> dict[str, float]:
+        means = self.history[-1][1:] if self.history else []
+        return dict(zip(self.model.loss_weights, means, strict=False))
 
     def _repeatable_update(self) -> Callable[[], None]:
         if not self.settings.graph or self.ranks.count > 1:
