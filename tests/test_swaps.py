@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import groupdis
-from groupdis import pictures
+from groupdis import pictures, recipes
 from groupdis.export import export_onnx
 
 
@@ -81,6 +81,15 @@ def test_the_onnx_file_takes_any_number_of_donors(model, tmp_path):
         given = {"instance_images": UNSEEN[-count:, 0], "group_images": UNSEEN[:count, :donors]}
         (made,) = swap.run(None, {name: (x / 255).numpy() for name, x in given.items()})
         np.testing.assert_allclose(made, model.swap(*given.values()), atol=2e-4)
+
+
+@pytest.mark.parametrize(("shape", "images"), [((1, 28, 28), 32), ((3, 64, 64), 12)])
+def test_the_swapper_learns_from_fewer_images_at_a_time_if_they_are_large(shape, images):
+    noise = torch.randint(256, (96, *shape), dtype=torch.uint8)
+    trainer, sizes = recipes.grouped(noise, torch.arange(96) % 12, steps=1, device="cpu"), []
+    trainer.model.swapper.register_forward_pre_hook(lambda _, given: sizes.append(len(given[0])))
+    trainer.fit(progress=False)
+    assert sizes == [images]
 
 
 def test_the_swapper_is_saved_and_further_training_discards_it(model, tmp_path):

@@ -188,10 +188,10 @@ def test_what_cannot_fit_is_refused_before_any_work(flags, photos, tmp_path, mon
 
 
 def test_the_room_that_the_swapper_takes_later_is_counted(monkeypatch):
-    """Its fit was seen to hold 540 MB on such images, and a step 153 MB."""
-    monkeypatch.setattr(room, "free_bytes", lambda device: 400 * 10**6)
+    """Its fit was seen to hold 17 MB for each such image, and a step 5 MB."""
+    monkeypatch.setattr(room, "free_bytes", lambda device: 160 * 10**6)
     data = torch.zeros(64, 1, 256, 256, dtype=torch.uint8), torch.arange(64) % 8
-    how = {"batch_size": 32, "members": 4, "device": "cpu"}
+    how = {"batch_size": 12, "members": 4, "device": "cpu"}
     recipes.plan("aae", *data, {"fit_swapper": False}, **how).require_room()
     with pytest.raises(MemoryError, match="GB is free"):
         recipes.plan("aae", *data, **how).require_room()

@@ -31,7 +31,6 @@ from groupdis.ops._branches import Branches
 
 FLOW = Network(hidden=(128, 128), activation="silu")
 SWAPPER = Network(channels=(24, 48, 64), hidden=(256, 256), activation="silu")
-_MOST_SWAPPER_STEPS = 3000
 _LARGE_GROUP = 500  # images
 _LIGHT = 0.025  # the share of the terms against leaks that counts for such groups
 _CLEAR = 0.6  # the chance that a group code picks its group, from which those terms count in full
@@ -213,7 +212,7 @@ class GroupAAE(AdversarialModel):
         self.choices |= self.maps.fit(job, wanted)
         swap, why = self._swapper_wanted(source)
         if swap:
-            fit_swapper(self, source, min(steps, _MOST_SWAPPER_STEPS), progress, dtype)
+            fit_swapper(self, source, steps, progress, dtype)
         self.choices["swapper"] = "on" if swap else "off", why
 
     @property

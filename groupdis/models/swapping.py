@@ -1,6 +1,8 @@
 """Fits a model's swapper, on pairs of fellows: each must be drawn from the other."""
 
 import copy
+from collections.abc import Sequence
+from math import prod
 from typing import TYPE_CHECKING
 
 import torch
@@ -16,9 +18,15 @@ from groupdis.nn.optimizer import descend
 if TYPE_CHECKING:
     from groupdis.models.grouped import GroupModel
 
-GROUPS, MEMBERS = 8, 4  # the most in a batch
+_GROUPS, _MEMBERS, _STEPS = 8, 4, 3000  # the most, for small images
+_BATCH_VALUES = 1 << 17
 _OWN_SHARE = 0.06  # of the pairs are an image with itself
 _TRUE_SHARE = 0.25  # of the images keep their group code as it is
+
+
+def most_in_a_batch(image_shape: Sequence[int]) -> tuple[int, int]:
+    """Return the groups and members. Large images get fewer groups, which saves time."""
+    return min(_GROUPS, max(3, _BATCH_VALUES // (_MEMBERS * prod(image_shape)))), _MEMBERS
 
 
 def fit_swapper(
@@ -29,8 +37,10 @@ def fit_swapper(
     """
     swapper, source = model.swapper, copy.copy(source)
     assert swapper is not None
-    source.groups_per_batch = min(GROUPS, source.groups_per_batch)
-    source.members = min(MEMBERS, source.members)
+    groups, members = most_in_a_batch(source.image_shape)
+    steps = min(steps, round(_STEPS * (groups / _GROUPS) ** 0.5))
+    source.groups_per_batch = min(groups, source.groups_per_batch)
+    source.members = min(members, source.members)
     feed = Feed(source, model.device, seed=int(torch.randint(1 << 62, ())))
     batch = feed.load(0)
     assert isinstance(batch, GroupBatch)

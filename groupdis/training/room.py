@@ -7,7 +7,7 @@ import torch
 
 from groupdis._room import free_bytes, require_room
 from groupdis.data import Source
-from groupdis.models.swapping import GROUPS, MEMBERS
+from groupdis.models.swapping import most_in_a_batch
 from groupdis.nn import Network
 
 ADVICE = (
@@ -34,7 +34,7 @@ def require_room_to_train(
     for_batch += _PER_PAIR * source.batch_size**2
     if swapper and len(shapes[0]) == 3:
         each = _PER_SWAPPED_PIXEL * prod(shapes[0][1:]) + _PER_SWAPPED_VALUE * prod(shapes[0])
-        for_batch = max(for_batch, each * min(source.batch_size, GROUPS * MEMBERS))
+        for_batch = max(for_batch, each * min(source.batch_size, prod(most_in_a_batch(shapes[0]))))
     require_room(
         for_weights + max(for_batch, _PER_REPORTED_VALUE * prod(shapes[0])),
         free_bytes(device),
