@@ -71,7 +71,10 @@ def test_an_mlp_gives_the_same_without_gradients(rows, dtype, device):
     inputs = stack_inputs((rows, 7), (7, 40, 3, 9, 17, 56, 2), (), dtype, device)
     (taped,) = mlp(["silu", "relu"] * 3, *inputs)
     with torch.no_grad():
-        assert torch.equal(mlp(["silu", "relu"] * 3, *inputs)[0], taped)
+        (untaped,) = mlp(["silu", "relu"] * 3, *inputs)
+    # On CUDA, the order of a sum may follow the alignment of its buffer.
+    slack = 16 * torch.finfo(dtype).eps
+    torch.testing.assert_close(untaped, taped, rtol=slack, atol=slack)
 
 
 def test_without_gradients_an_mlp_holds_two_layers_at_a_time():
