@@ -70,7 +70,13 @@ def test_more_images_get_more_steps(images, steps):
 
 @pytest.mark.parametrize(
     ("images", "leak", "noise", "suits"),
-    [(5000, 0.6, 0.1, True), (4999, 2, 0.1, False), (5000, 0.1, 0.1, False), (5000, 2, 1.4, False)],
+    [
+        (5000, 0.6, 0.1, True),
+        (4999, 2, 0.1, False),
+        (5000, 0.1, 0.1, False),
+        (5000, 2, 1.4, False),
+        (5000, 2, 9, False),
+    ],
 )
 def test_a_flow_suits_a_stubborn_leak_of_a_clear_group(images, leak, noise, suits):
     def draw(count):
