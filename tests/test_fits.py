@@ -12,7 +12,7 @@ from groupdis.models import swapping
 from groupdis.nn import Network
 from groupdis.nn.graph import WARMUP_STEPS, Inspector
 from groupdis.nn.optimizer import descend
-from groupdis.training.replay import Replayed, _Recorder
+from groupdis.nn.recording import Recorded, Recording
 from tests.trainers import IMAGES, LABELS
 
 
@@ -59,16 +59,16 @@ class AsAGraph:
 
     def __init__(self, step, device):
         self.step, self.inspector, self.count = step, Inspector(device), 0
-        self.recorder = _Recorder([])
+        self.recording = Recording()
 
     def __call__(self):
         self.count += 1
         if self.count <= WARMUP_STEPS + 1:
-            with self.inspector if self.count <= WARMUP_STEPS else self.recorder:
+            with self.inspector if self.count <= WARMUP_STEPS else self.recording:
                 self.step()
         else:
             assert not self.inspector.obstacle
-            Replayed(None, None, None, None)._repeat(self.recorder.calls)
+            self.recording.repeat()
 
 
 @pytest.mark.parametrize("fit", FITS, ids=["flow", "classes", "numbers", "reader", "swapper"])
@@ -82,7 +82,10 @@ def test_replay_changes_nothing(fit, backend, monkeypatch):
     for module in (digits, probes):
         monkeypatch.setattr(module, "descend", briefly)
     with ops.backend(backend):
+        replayed = fit("cpu")
+        monkeypatch.setattr("groupdis.nn.optimizer.graphed", lambda step, device: step)
         expected = fit("cpu")
+        assert torch.equal(replayed, expected)
         monkeypatch.setattr(
             "groupdis.nn.optimizer.graphed", lambda *a: graphs.append(AsAGraph(*a)) or graphs[-1]
         )
@@ -90,10 +93,33 @@ def test_replay_changes_nothing(fit, backend, monkeypatch):
     assert [graph.count for graph in graphs] == [30]
 
 
+@pytest.mark.parametrize(("reads_a_number", "runs"), [(False, 1), (True, 3)])
+def test_a_recorded_step_runs_its_python_again_only_if_it_reads_a_number(reads_a_number, runs):
+    total, ran = torch.zeros(()), []
+
+    def step():
+        ran.append(total.item() if reads_a_number else None)
+        total.add_(1)
+
+    repeated = Recorded(step)
+    for _ in range(3):
+        repeated()
+    assert (total.item(), len(ran)) == (3, runs)
+
+
+def test_the_swappers_fit_runs_a_users_code_in_every_step():
+    model, calls = GroupAAE((1, 28, 28), network=Network(hidden=(8,))), []
+    model.encoder.register_forward_hook(lambda *given: calls.append(None))
+    swapping.fit_swapper(model, GroupedImages(IMAGES, LABELS), 6, False, torch.float32)
+    assert len(calls) == 6
+
+
 def test_replay_changes_nothing_in_the_linear_probe(monkeypatch):
-    expected, graphs = SOLVED[0]("cpu"), []
+    replayed, graphs = SOLVED[0]("cpu"), []
+    monkeypatch.setattr(probes, "graphed", lambda step, device: step)
+    expected = SOLVED[0]("cpu")
     monkeypatch.setattr(probes, "graphed", lambda *a: graphs.append(AsAGraph(*a)) or graphs[-1])
-    assert SOLVED[0]("cpu") == expected > 0.7
+    assert SOLVED[0]("cpu") == replayed == expected > 0.7
     assert graphs[0].count > WARMUP_STEPS + 1
 
 

@@ -3,7 +3,7 @@
 Each fits on training codes, standardised by dimension, and scores on test codes. Integer targets
 are classes and give balanced accuracy, in which every class counts alike, as it does in the fit.
 Float targets (N, K) give R^2, averaged over the columns that vary.
-They run on the device of the codes. On a GPU, each step of a fit is the replay of a graph.
+They run on the device of the codes. Each step of a fit is a replay: on a GPU, of a graph.
 """
 
 from typing import NamedTuple

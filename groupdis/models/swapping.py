@@ -14,6 +14,7 @@ from groupdis.data import Feed, GroupBatch
 from groupdis.data.groups import GroupSource
 from groupdis.data.imageset import fellows
 from groupdis.nn.optimizer import descend
+from groupdis.nn.recording import is_plainly_ours
 
 if TYPE_CHECKING:
     from groupdis.models.grouped import GroupModel
@@ -60,9 +61,11 @@ def fit_swapper(
         made = swapper(batch.images, seen, wanted, torch.cat(instances, dim=1))
         return ops.likeness_loss(made, batch.images[other])
 
+    # A user's encoder or hook may do what a replay cannot repeat.
+    plan: list[Tensor] | None = [] if all(map(is_plainly_ours, model.modules())) else None
     swapper.reset()
     with swapper.learning("the swapper"):
-        made = descend(swapper, loss, steps, 3e-3, 0.1, dtype=dtype, plan=[])
+        made = descend(swapper, loss, steps, 3e-3, 0.1, dtype=dtype, plan=plan)
         for step in progress_bar(progress, "learning to swap", steps, "step", iterable=made):
             feed.load(step)
     swapper.use(True)

@@ -12,6 +12,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from groupdis.nn.recording import Recorded
 from groupdis.ops._branches import branching
 
 # Libraries choose algorithms and allocate workspaces in the first calls, which cannot be captured.
@@ -120,5 +121,7 @@ class Graphed:
 
 
 def graphed(step: Callable[[], None], device: torch.device) -> Callable[[], None]:
-    """Return `step` as `Graphed` on a GPU, and as it is elsewhere."""
-    return Graphed(step, device) if device.type == "cuda" else step
+    """Return `step` as `Graphed` on a GPU, as `Recorded` on a CPU, and as it is elsewhere."""
+    if device.type == "cuda":
+        return Graphed(step, device)
+    return Recorded(step) if device.type == "cpu" else step

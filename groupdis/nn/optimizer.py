@@ -121,8 +121,8 @@ def descend(
     It yields the steps made so far at intervals of `every`, and the caller may stop early. Unless
     `dtype` says otherwise, it works in bfloat16 where that is fast.
 
-    The tensors in `plan` have a row for each step, which `loss` is given. With a plan, a GPU
-    replays the step as a graph, so `loss` must not wait for the device or depend on Python's state.
+    The tensors in `plan` have a row for each step, which `loss` is given. With a plan, the step
+    is replayed, so `loss` must not wait for the device or depend on Python's state.
     """
     optimizer = Optimizer(model, weight_decay=weight_decay)
     device = optimizer.rate.device

@@ -23,11 +23,12 @@ from groupdis.models import Model
 from groupdis.nn.graph import Graphed
 from groupdis.nn.optimizer import Optimizer
 from groupdis.nn.own import OwnEncoder
+from groupdis.nn.recording import is_plainly_ours
 from groupdis.training import migration, results, room, runs
 from groupdis.training.interrupts import deferred_signals
 from groupdis.training.memory import freed_memory_kept
 from groupdis.training.ranks import Ranks
-from groupdis.training.replay import Replayed, is_plainly_ours
+from groupdis.training.replay import Replayed
 from groupdis.training.settings import Settings, resolve_device
 
 LOG_EVERY = 50
