@@ -111,10 +111,12 @@ def test_the_pressure_eases_where_an_image_hardly_shows_its_group(step, chance, 
     trainer.history = [[step, *(-math.log(chance) * (n == "contrast") for n in model.loss_weights)]]
     with trainer.running() as make_step:
         make_step()
-    for name in ("discrepancy", "leak"):
+    for name in ("contrast", "spread", "discrepancy", "leak"):
         assert model.weights_of([name])[0].item() == pytest.approx(share * model.loss_weights[name])
-    assert model.contrast_weight == 40
+    assert model.reconstruction_weight == model.loss_weights["reconstruction"]
     assert ("easing" in model.choices) == (share == 0.25)
+    model.set_progress(0.5)
+    assert model.contrast_weight == model.loss_weights["contrast"]
 
 
 def test_the_mask_keeps_a_wide_group_dimension_however_noisy():

@@ -13,7 +13,7 @@ from groupdis.nn import MLP, Network
 from groupdis.nn.optimizer import descend
 
 _COUPLINGS, _BATCH = 12, 512
-_IMAGES, _MOST_STEPS = 250_000, 15_000
+_IMAGES, _MOST_STEPS = 250_000, 10_000
 FEWEST_IMAGES = 5_000  # on fewer, a flow learns them by heart
 # A leak is stubborn if the instance code explains this share of a fellow's group code. It is low,
 # because the critic hides from the neighbours much of what a probe can still read.
@@ -91,9 +91,10 @@ class Flow(CodeMap):
         self.couplings.load_state_dict(self._identity().state_dict())
         latent = (latent - self.mean) / self.std
         weights = (precision / precision[used > 0].mean()).nan_to_num(1)
-        # Many maps give N(0, I). Starting with the one that moves codes least keeps each
-        # dimension's meaning from one group to the next.
-        pulls = torch.tensor([max(0, 2 - 5 * step / steps) for step in range(steps)]).to(weights)
+        # Many maps give N(0, I). A pull toward the one that moves codes least keeps each
+        # dimension's meaning from one group to the next. It also keeps some leak, so it fades out,
+        # but late, since the map then drifts.
+        pulls = torch.linspace(2, -0.5, steps).clamp(min=0).to(weights)
 
         def loss(pull: Tensor) -> Tensor:
             rows = torch.randint(len(latent), (_BATCH,), device=latent.device)

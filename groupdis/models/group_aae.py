@@ -33,7 +33,7 @@ FLOW = Network(hidden=(128, 128), activation="silu")
 SWAPPER = Network(channels=(24, 48, 64), hidden=(256, 256), activation="silu")
 _LARGE_GROUP = 500  # images
 _LIGHT = 0.025  # the share of the terms against leaks that counts for such groups
-_CLEAR = 0.6  # the chance that a group code picks its group, from which those terms count in full
+_CLEAR = 0.6  # the chance that a group code picks its group, from which nothing is eased
 # The weights suit images of this many values. A sum over more would outweigh the other terms, and
 # one over fewer would pay for too few instance dimensions.
 _USUAL_VALUES = 4096
@@ -167,16 +167,16 @@ class GroupAAE(AdversarialModel):
         return {"contrast": self.contrast(codes, groups, of_group.mean), "spread": spread}
 
     def shares(self, progress: float, recent: Mapping[str, float]) -> dict[str, float]:
-        """What one image hardly shows of its group cannot be moved into the group code, and to
-        press on would cost the instance code its content.
+        """What one image hardly shows of its group cannot be moved into the group code. To press
+        on would cost the instance code its content, and make the group code learn images by heart.
         """
         chance = exp(-recent["contrast"])
         share = 1 if progress < RISE else min(1, chance / _CLEAR)
         self.choices.pop("easing", None)
         if share < 1:
             why = f"a group code picks its group among a batch's with a chance of {chance:.0%}"
-            self.choices["easing"] = f"to {share:.0%} of the pressure", why
-        return {"discrepancy": share, "leak": share}
+            self.choices["easing"] = f"to {share:.0%} of the terms that separate the codes", why
+        return dict.fromkeys(["contrast", "spread", "discrepancy", "leak"], share)
 
     def begin(self, source: Source) -> None:
         super().begin(source)

@@ -44,15 +44,16 @@ class Objective(nn.Module):
     def set_progress(self, progress: float, recent: Mapping[str, float] | None = None) -> None:
         """`recent` holds each loss's mean over the last few steps, which a model may heed."""
         shares = self.shares(progress, recent) if recent else {}
-        for name, schedule in self.schedules.items():
+        factors = {name: schedule(progress) for name, schedule in self.schedules.items()}
+        for name in {**self._scheduled, **factors, **shares}:
             self._require_loss(name)
-            weight = self.loss_weights[name] * schedule(progress) * shares.get(name, 1)
+            weight = self.loss_weights[name] * factors.get(name, 1) * shares.get(name, 1)
             if weight != self._scheduled.get(name):
                 self._weight(name).fill_(weight)
                 self._scheduled[name] = weight
 
     def shares(self, progress: float, recent: Mapping[str, float]) -> dict[str, float]:
-        """Return further factors on scheduled weights, in the light of the recent losses."""
+        """Return further factors on weights, in the light of the recent losses."""
         return {}
 
     def weights_of(self, losses: Losses) -> list[Tensor]:
