@@ -105,18 +105,18 @@ def test_the_discrepancy_yields_to_a_flow_in_large_groups(groups, flow, light):
     ("step", "chance", "share"), [(50, 0.15, 0.25), (50, 0.7, 1), (10, 0.15, 0.5)]
 )
 def test_the_pressure_eases_where_an_image_hardly_shows_its_group(step, chance, share):
-    """At step 10 the weights are half way up, and the group code is given time."""
+    """At step 10 the rising weights are half way up, and the group code is given time."""
     trainer = recipes.grouped(noise(64), torch.arange(64) % 8, steps=100, device="cpu")
     model, trainer.steps_done = trainer.model, step
     trainer.history = [[step, *(-math.log(chance) * (n == "contrast") for n in model.loss_weights)]]
     with trainer.running() as make_step:
         make_step()
-    for name in ("contrast", "spread", "discrepancy", "leak"):
+    for name in ("spread", "discrepancy", "leak"):
         assert model.weights_of([name])[0].item() == pytest.approx(share * model.loss_weights[name])
-    assert model.reconstruction_weight == model.loss_weights["reconstruction"]
+    assert model.contrast_weight.item() == pytest.approx(40 if step == 10 else 40 * share)
     assert ("easing" in model.choices) == (share == 0.25)
     model.set_progress(0.5)
-    assert model.contrast_weight == model.loss_weights["contrast"]
+    assert model.contrast_weight == 40
 
 
 def test_the_mask_keeps_a_wide_group_dimension_however_noisy():
