@@ -13,7 +13,7 @@ from groupdis.nn import MLP, Network
 from groupdis.nn.optimizer import descend
 
 _COUPLINGS, _BATCH = 12, 512
-_IMAGES, _MOST_STEPS = 250_000, 10_000
+_IMAGES, _MOST_STEPS = 250_000, 15_000
 FEWEST_IMAGES = 5_000  # on fewer, a flow learns them by heart
 # A leak is stubborn if the instance code explains this share of a fellow's group code. It is low,
 # because the critic hides from the neighbours much of what a probe can still read.
